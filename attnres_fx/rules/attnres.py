@@ -1,0 +1,34 @@
+"""Attention Residuals as a rule."""
+
+import torch
+from torch import Tensor, nn
+
+from attnres_fx.ops import scaled_read
+from attnres_fx.rules.base import Rule, Site, State
+
+
+class AttnRes(Rule):
+    """The state is the sources: the embedding, the finished blocks, and the running sum."""
+
+    keeps_function = True
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self.query = nn.Parameter(torch.empty(site.width))
+        self.gain = nn.Parameter(torch.empty(site.width))
+        # Dynamo guards on what `forward` looks at: without the index, layers can share a graph.
+        self.finished = 1 + site.index // site.block_size
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.query)
+        nn.init.ones_(self.gain)
+
+    def write(self, state: State, update: Tensor) -> State:
+        if len(state) <= self.finished:
+            return *state, update
+        return *state[:-1], state[-1] + update
+
+    def read(self, state: State) -> Tensor:
+        scale = len(state) if self.site.mix == "sum" else 1
+        return scaled_read(state, self.query, self.gain, self.site.eps, float(scale))

@@ -1,0 +1,1 @@
+"""Triton kernels for scheduled reads, and their Inductor lowerings."""

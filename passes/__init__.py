@@ -1,0 +1,1 @@
+"""FX passes: find chains, plan, rewrite, schedule, partition."""

@@ -1,0 +1,35 @@
+"""One vocabulary for the nodes of Dynamo, export, symbolic_trace and recorded graphs."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Node
+
+_SYNONYMS = {"iadd": "add_", "imul": "mul_", "isub": "sub_", "itruediv": "div_", "truediv": "div"}
+_SYNONYMS |= {"radd": "add", "rmul": "mul", "true_divide": "div", "divide": "div", "multiply": "mul"}
+
+
+def function_name(function: Any) -> str:
+    """The name that `operator.add`, `torch.add`, `Tensor.__add__` and `aten.add.Tensor` share."""
+    name = function if isinstance(function, str) else getattr(function, "__name__", "")
+    name = name.split(".")[0]
+    if name.startswith("__"):
+        name = name[2:-2]
+    return _SYNONYMS.get(name, name)
+
+
+def op_name(node: object) -> str:
+    """The `function_name` of a call, or "" for anything else."""
+    if isinstance(node, Node) and node.op in ("call_function", "call_method"):
+        return function_name(node.target)
+    return ""
+
+
+def tensor_of(node: object) -> Tensor | None:
+    """The fake or meta tensor that stands for the node's value, if that is a tensor."""
+    value = node.meta.get("example_value", node.meta.get("val")) if isinstance(node, Node) else None
+    return value if isinstance(value, Tensor) else None
+
+
+def argument(node: Node, position: int, name: str, default: Any = None) -> Any:
+    return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
