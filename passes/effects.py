@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 
-from torch.fx import Node
+from torch.fx import Graph, Node
 
-from attnres_fx.passes.graph import op_name
+from attnres_fx.passes.graph import op_name, tensor_of
 
 _GRAD_MODES = {"_set_grad_enabled", "_enter_inference_mode", "_exit_inference_mode"}
 
@@ -20,10 +20,30 @@ def written_by(node: Node) -> list[Node]:
 
 
 def undisturbed(nodes: Collection[Node]) -> bool:
-    """Whether no other node writes a tensor or switches gradients between the first and the last of `nodes`."""
+    """Whether no other node in the span of `nodes` writes a tensor or switches gradients."""
     node, last = min(nodes), max(nodes)
     while node is not last:
         node = node.next
         if node not in nodes and (written_by(node) or op_name(node) in _GRAD_MODES):
             return False
     return True
+
+
+def _storage(node: Node) -> object:
+    """What `node` shares with its views. Tensors that do not show their storage all count as one."""
+    tensor = tensor_of(node)
+    try:
+        return node if tensor is None else tensor.untyped_storage()
+    except RuntimeError:
+        return None
+
+
+class Writes:
+    """Where a graph last changes each tensor in place."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._last = {_storage(written): node for node in graph.nodes for written in written_by(node)}
+
+    def changes_after(self, tensor: Node, position: Node) -> bool:
+        last = self._last.get(_storage(tensor))
+        return last is not None and last > position

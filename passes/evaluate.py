@@ -26,8 +26,8 @@ _ALIASES = CASTS | RESHAPES | _PERMUTES | {"getattr"}
 _METADATA = {"size", "sym_size", "dim", "numel", "sym_numel", "_assert_tensor_metadata"}
 
 
-def _dim_argument(node: Node, position: int) -> Any:
-    return argument(node, position, "dim", node.kwargs.get("axis"))
+def dim_argument(node: Node, position: int, default: int | None = None) -> Any:
+    return argument(node, position, "dim", node.kwargs.get("axis", default))
 
 
 class Evaluation:
@@ -178,12 +178,12 @@ class Evaluation:
         )
 
     def _sum(self, node: Node, name: str) -> Term:
-        term, count = self._reduce(node, self._operand(node, 0, "input"), _dim_argument(node, 1))
+        term, count = self._reduce(node, self._operand(node, 0, "input"), dim_argument(node, 1))
         return Term(term.value * Product(1 / count if name == "mean" else 1.0), term.dims)
 
     def _length(self, node: Node, name: str) -> Term:
         require(argument(node, 1, "p", node.kwargs.get("ord")) in (None, 2, "fro"))
-        term, which = self._operand(node, 0, "input"), _dim_argument(node, 2)
+        term, which = self._operand(node, 0, "input"), dim_argument(node, 2)
         require(not isinstance(which, list | tuple) or len(which) == 1)
         squares, _ = self._reduce(node, Term(term.value**2, term.dims), which)
         return Term(squares.value**0.5, squares.dims)
@@ -191,7 +191,7 @@ class Evaluation:
     def _variance(self, node: Node, name: str) -> Term | tuple[Term, ...]:
         term = self._operand(node, 0, "input")
         deviations = Term(algebra.centered(term.value) ** 2, term.dims)
-        squares, _ = self._reduce(node, deviations, _dim_argument(node, 1))
+        squares, _ = self._reduce(node, deviations, dim_argument(node, 1))
         require(squares.value.powers == algebra.total(deviations.value, WIDTH).powers)
         require(node.kwargs.get("correction", argument(node, 2, "unbiased")) == 0)
         variance = algebra.mean(deviations.value, self.width)
@@ -219,7 +219,7 @@ class Evaluation:
         return Term(value, term.dims) if name in ("layer_norm", "rms_norm") else (Term(value, term.dims),)
 
     def _softmax(self, node: Node, name: str) -> Term:
-        term, dim = self._operand(node, 0, "input"), _dim_argument(node, 1)
+        term, dim = self._operand(node, 0, "input"), dim_argument(node, 1)
         require(SOURCE in self.sizes and term.dims and type(dim) is int)
         require(term.dims[dim] == (() if always_equal(self.sizes[SOURCE], 1) else (SOURCE,)))
         return Term(product(algebra.Softmax(term.value)), term.dims)
@@ -255,15 +255,20 @@ _RULES: dict[str, Callable[[Evaluation, Node, str], Term | tuple[Term, ...]]] = 
 }
 
 
+def is_incidental(user: Node, node: Node) -> bool:
+    """Whether `user` looks only at the sizes of `node`, or is an unused part of its result."""
+    name = op_name(user)
+    about_sizes = name in _METADATA or (tensor_of(node) is None and tensor_of(user) is None)
+    return bool(name) and (about_sizes or (name == "getitem" and not user.users))
+
+
 def enclose(nodes: Collection[Node], output: Node) -> frozenset[Node]:
-    """`nodes` and the size queries on them, provided that only `output` is used from outside."""
+    """`nodes` and their incidental users, provided that only `output` is used from outside."""
     enclosed, pending = set(nodes), [node for node in nodes if node is not output]
     while pending:
         node = pending.pop()
         for user in node.users.keys() - enclosed:
-            about_sizes = op_name(user) in _METADATA or (tensor_of(node) is None and tensor_of(user) is None)
-            unused_part = op_name(user) == "getitem" and not user.users
-            require(op_name(user) and (about_sizes or unused_part))
+            require(is_incidental(user, node))
             enclosed.add(user)
             pending.append(user)
     return frozenset(enclosed)
