@@ -75,7 +75,7 @@ def _reads_of(stack: Node, writes: Writes) -> list[_Match]:
             evaluation.width <= MAX_WIDTH and any("softmax" in op_name(node) for node in evaluation.terms)
         )
         sources = unstack(stack, dim, writes)
-        # With the views around it taken in, the read sits right between the add and the norm that it can fuse.
+        # Taking in the views around the read puts it next to the add and the norm that it can fuse.
         if inner := unflattened(sources, writes):
             with contextlib.suppress(Inexpressible):
                 inner_shape = list(float_tensor(inner[0].node).shape)
