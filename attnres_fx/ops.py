@@ -1,12 +1,15 @@
 """The read: one op that is right in eager and stays one node in Dynamo and export graphs."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from attnres_fx.errors import LimitError, OptionError
+from attnres_fx.internals.autograd import needs_plain_backward
 
 MAX_WIDTH = 32_768
 MAX_SOURCES = 512
@@ -15,21 +18,94 @@ _LIBRARY = torch.library.Library("attnres", "FRAGMENT")
 _LIBRARY.define("read(Tensor[] sources, Tensor query, Tensor? gain, float eps, float scale) -> Tensor")
 
 
+def wide_dtype(tensors: Iterable[Tensor | None], least: torch.dtype = torch.float32) -> torch.dtype:
+    return functools.reduce(
+        torch.promote_types, {tensor.dtype for tensor in tensors if tensor is not None}, least
+    )
+
+
+def direction_of(query: Tensor, gain: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return query.to(dtype) if gain is None else query.to(dtype) * gain.to(dtype)
+
+
+def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
+    kind = tensor.device.type
+    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+        return torch.autocast(kind, enabled=False)
+    return contextlib.nullcontext()
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """A batched matmul in which one side is a single row or column. A GPU's matmul might round to TF32."""
+    if left.is_cpu and not torch.compiler.is_compiling():
+        return left @ right
+    return (left.unsqueeze(-1) * right.unsqueeze(-3)).sum(-2)
+
+
+def _stack(sources: Sequence[Tensor]) -> Tensor:
+    return torch.stack(list(sources), -2).to(wide_dtype(sources))
+
+
+def _weigh(values: Tensor, direction: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The softmax over `values`, [..., sources, d], with the scores and the rstd behind it."""
+    length = torch.linalg.vector_norm(values, dim=-1)
+    rstd = torch.addcmul(torch.full_like(length, eps), length, length, value=1 / values.shape[-1]).rsqrt()
+    scores = (values @ direction) * rstd
+    return scores.softmax(-1), scores, rstd
+
+
 def depth_weights(sources: Sequence[Tensor], query: Tensor, gain: Tensor | None, eps: float) -> Tensor:
     """The softmax over sources, shaped [..., len(sources)], in at least fp32."""
-    wide = functools.reduce(torch.promote_types, (source.dtype for source in sources), torch.float32)
-    direction = query.to(wide) if gain is None else query.to(wide) * gain.to(wide)
-    scores = [
-        (source * direction).sum(-1) * torch.rsqrt(source.to(wide).square().mean(-1) + eps)
-        for source in sources
-    ]
-    return torch.stack(scores, -1).softmax(-1)
+    with without_autocast(query):
+        values = _stack(sources)
+        return _weigh(values, direction_of(query, gain, values.dtype), eps)[0]
+
+
+def _mix(sources: Sequence[Tensor], direction: Tensor, eps: float, scale: float) -> tuple[Tensor, ...]:
+    """The read, then what `_weigh` gives."""
+    values = _stack(sources)
+    weighing = _weigh(values, direction, eps)
+    weights = weighing[0] if scale == 1 else weighing[0] * scale
+    mixed = _product(weights.unsqueeze(-2), values).squeeze(-2)
+    # A copy, since autograd forbids changing a custom function's view in place.
+    dtype = wide_dtype(sources, sources[0].dtype)
+    return mixed.to(dtype, memory_format=torch.contiguous_format, copy=True), *weighing
+
+
+class _LeanRead(torch.autograd.Function):
+    """Saves the sources themselves for the backward pass, and neither their stack nor an fp32 copy."""
+
+    @staticmethod
+    def forward(ctx: Any, eps: float, scale: float, direction: Tensor, *sources: Tensor) -> Tensor:
+        mixed, *weighing = _mix(sources, direction, eps, scale)
+        ctx.save_for_backward(*weighing, direction, *sources)
+        ctx.eps, ctx.scale = eps, scale
+        return mixed
+
+    @staticmethod
+    def backward(ctx: Any, d_mixed: Tensor) -> tuple[Tensor | None, ...]:
+        weights, scores, rstd, direction, *sources = ctx.saved_tensors
+        with without_autocast(direction):
+            values = _stack(sources)
+            if torch.is_grad_enabled():  # a second derivative must see through them
+                weights, scores, rstd = _weigh(values, direction, ctx.eps)
+            width, d_mixed = values.shape[-1], d_mixed.to(values.dtype)
+            weights_scaled = weights if ctx.scale == 1 else weights * ctx.scale
+            pulls = weights_scaled * _product(values, d_mixed.unsqueeze(-1)).squeeze(-1)
+            d_dots = torch.addcmul(pulls, weights, pulls.sum(-1, keepdim=True), value=-1) * rstd
+            d_values = weights_scaled.unsqueeze(-1) * d_mixed.unsqueeze(-2)
+            d_values.addcmul_(d_dots.unsqueeze(-1), direction)
+            d_values.addcmul_((d_dots * scores * rstd).unsqueeze(-1), values, value=-1 / width)
+            d_direction = values.view(-1, width).T @ d_dots.flatten()
+        return None, None, d_direction, *d_values.unbind(-2)
 
 
 def _read(sources: Sequence[Tensor], query: Tensor, gain: Tensor | None, eps: float, scale: float) -> Tensor:
-    weights = (scale * depth_weights(sources, query, gain, eps)).unsqueeze(-2).unbind(-1)
-    mixed = functools.reduce(torch.add, map(torch.mul, weights, sources))
-    return mixed.to(functools.reduce(torch.promote_types, (source.dtype for source in sources)))
+    with without_autocast(query):
+        direction = direction_of(query, gain, wide_dtype(sources))
+        if needs_plain_backward([direction, *sources]):
+            return _LeanRead.apply(eps, scale, direction, *sources)
+        return _mix(sources, direction, eps, scale)[0]
 
 
 _LIBRARY.impl("read", _read, "CompositeImplicitAutograd")
@@ -43,12 +119,16 @@ def check_limits(width: int, sources: int) -> None:
         raise LimitError(f"A read has {sources} sources and the limit is {MAX_SOURCES}. Use larger blocks.")
 
 
-def scaled_read(sources: Sequence[Tensor], query: Tensor, gain: Tensor | None, eps: float, scale: float) -> Tensor:
+def scaled_read(
+    sources: Sequence[Tensor], query: Tensor, gain: Tensor | None, eps: float, scale: float
+) -> Tensor:
     """`scale` times the read. Rewritten models call this."""
     return READ(list(sources), query, gain, eps, scale)
 
 
-def read(sources: Sequence[Tensor], query: Tensor, gain: Tensor | None = None, *, eps: float = 1e-6) -> Tensor:
+def read(
+    sources: Sequence[Tensor], query: Tensor, gain: Tensor | None = None, *, eps: float = 1e-6
+) -> Tensor:
     """Mix `sources`, each [..., d], by a softmax of `query` against their RMS-normalised values."""
     sources = list(sources)
     if not sources:

@@ -1,0 +1,92 @@
+"""Inductor's intermediate representation, as far as a lowering to a Triton kernel needs it."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+from unittest import mock
+
+import sympy
+import torch
+from torch._higher_order_ops import triton_kernel_wrap
+from torch._inductor import config, ir, lowering
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._sympy.functions import FloorDiv
+
+_ANALYSIS = next(
+    name
+    for name in ("identify_accessed_tensors", "identify_mutated_tensors")
+    if hasattr(triton_kernel_wrap, name)
+)
+_analyse = getattr(triton_kernel_wrap, _ANALYSIS)
+_analyses: dict[Any, Any] = {}
+
+
+def register(op: Any, function: Callable[..., Any]) -> None:
+    lowering.register_lowering(op, type_promotion_kind=None)(function)
+
+
+def device_of(arguments: Any) -> torch.device:
+    return next(
+        leaf for leaf in tree_leaves(arguments) if isinstance(leaf, ir.TensorBox)
+    ).get_device_or_error()
+
+
+def call(op: Any, arguments: Sequence[Any]) -> Any:
+    """Leave `op` to the dispatcher."""
+    return lowering.fallback_handler(op, add_to_fallback_set=False)(*arguments)
+
+
+def _contiguous(buffer: ir.TensorBox) -> ir.TensorBox:
+    dense = ir.ExternKernel.require_contiguous(ir.ExternKernel.realize_input(buffer))
+    return dense if isinstance(dense, ir.TensorBox) else ir.TensorBox(dense)
+
+
+def contiguous(arguments: Any) -> Any:
+    return tree_map_only(ir.TensorBox, _contiguous, arguments)
+
+
+def realize(value: ir.TensorBox) -> ir.TensorBox:
+    value.realize()
+    return value
+
+
+def empty(shape: Sequence[Any], dtype: torch.dtype, device: torch.device) -> ir.TensorBox:
+    return lowering.empty_strided(list(map(sympy.sympify, shape)), None, dtype=dtype, device=device)
+
+
+def ceil_div(size: Any, divisor: int) -> Any:
+    return FloorDiv(sympy.sympify(size) + divisor - 1, divisor)
+
+
+def is_autotuning() -> bool:
+    return config.max_autotune or config.max_autotune_pointwise
+
+
+@functools.cache
+def _kernel_with(kernel: Any, warps: tuple[int, ...], stages: int) -> Any:
+    import triton
+
+    configs = [triton.Config({}, num_warps=count, num_stages=stages) for count in warps]
+    return triton.autotune(configs, key=[])(kernel)
+
+
+def _analyse_once(kernel: Any, *arguments: Any) -> Any:
+    """Inductor would compile the kernel at every launch to learn which arguments it writes."""
+    if kernel.fn not in _analyses:
+        _analyses[kernel.fn] = _analyse(kernel, *arguments)
+    return _analyses[kernel.fn]
+
+
+def launch(
+    kernel: Any, programs: Any, arguments: Mapping[str, Any], warps: tuple[int, ...], stages: int
+) -> None:
+    """Emit one launch. Given several warp counts, Inductor times them and keeps the fastest."""
+    table = triton_kernel_wrap.kernel_side_table
+    with mock.patch.object(triton_kernel_wrap, _ANALYSIS, _analyse_once):
+        lowering.lowerings[triton_kernel_wrap.triton_kernel_wrapper_mutation](
+            kernel_idx=table.add_kernel(_kernel_with(kernel, warps, stages)),
+            constant_args_idx=table.add_constant_args({}),
+            grid=[(programs, 1, 1)],
+            tma_descriptor_metadata={},
+            kwargs=dict(arguments),
+        )

@@ -1,0 +1,70 @@
+"""The plans as opaque ops, which autograd and the partitioner leave whole and Inductor lowers to Triton."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.node import map_aggregate
+
+from attnres_fx.codegen import mix_plan, read_plan, score_plan
+from attnres_fx.codegen.launch import EagerRunner, Runner
+
+_LIBRARY = torch.library.Library("attnres", "FRAGMENT")
+PLANS: dict[Any, Callable[..., Any]] = {}
+
+_PARAMETERS = "Tensor? far, Tensor? far_lse, Tensor query, Tensor? gain, Tensor? weight, Tensor? bias"
+_SPEC = (
+    "float eps, float scale, ScalarType? summed, ScalarType? raw, ScalarType? normed, "
+    "bool centered, float norm_eps, float weight_offset"
+)
+
+
+def run_plan(runner: Callable[[torch.device], Runner], plan: Callable[..., Any], *arguments: Any) -> Any:
+    dense = map_aggregate(arguments, lambda value: value.contiguous() if isinstance(value, Tensor) else value)
+    return plan(runner([*arguments[0], *(arguments[1] if not arguments[0] else ())][0].device), *dense)
+
+
+def _define(plan: Callable[..., Any], schema: str) -> Any:
+    name = plan.__name__
+    _LIBRARY.define(name + schema, tags=torch.Tag.flexible_layout)
+    _LIBRARY.impl(name, functools.partial(run_plan, EagerRunner, plan), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"attnres::{name}", functools.partial(run_plan, Runner, plan), lib=_LIBRARY)
+    op = getattr(torch.ops.attnres, name).default
+    PLANS[op] = plan
+    return op
+
+
+read_forward = _define(
+    read_plan.read_forward,
+    f"(Tensor[] sources, Tensor[] addends, {_PARAMETERS}, bool keep_stats, {_SPEC})"
+    " -> (Tensor?, Tensor?, Tensor?, Tensor?)",
+)
+read_backward = _define(
+    read_plan.read_backward,
+    f"(Tensor[] sources, {_PARAMETERS}, Tensor stats, Tensor? d_raw, Tensor[] d_normed, Tensor?[] d_later, "
+    f"ScalarType? narrow, {_SPEC}) -> (Tensor[], Tensor?, Tensor?, Tensor?, Tensor, Tensor?, Tensor?, Tensor?)",
+)
+mix_forward = _define(mix_plan.mix_forward, "(Tensor[] sources, Tensor weights) -> Tensor[]")
+mix_backward = _define(
+    mix_plan.mix_backward,
+    "(Tensor[] sources, Tensor weights, Tensor[] d_fars, Tensor?[] d_later) -> (Tensor[], Tensor)",
+)
+score_forward = _define(
+    score_plan.score_forward, "(Tensor[] sources, Tensor[] terms, float eps) -> (Tensor, Tensor)"
+)
+score_backward = _define(
+    score_plan.score_backward,
+    "(Tensor[] sources, Tensor directions, Tensor d_dots, Tensor shrinks, Tensor[] d_later)"
+    " -> (Tensor[], Tensor)",
+)
+
+# Keeps Inductor from inlining a formula's result into each consumer, which would undo the schedule.
+_LIBRARY.define("materialize(Tensor value) -> Tensor", tags=torch.Tag.flexible_layout)
+_LIBRARY.impl(
+    "materialize",
+    lambda value: value.clone(memory_format=torch.contiguous_format),
+    "CompositeExplicitAutograd",
+)
+materialize = torch.ops.attnres.materialize.default

@@ -1,0 +1,202 @@
+"""The steps of a scheduled chain, as the passes put them into a graph.
+
+Each step that takes sources also returns them, last. A later step takes those aliases, so its backward pass
+hands this one the sources' gradients so far, and the kernels add to them: autograd has nothing left to sum.
+"""
+
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from attnres_fx.codegen import formulas, kernels
+from attnres_fx.codegen.read_plan import ReadSpec
+
+_DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # of an fp32 mantissa
+
+
+def _ops(triton: bool) -> ModuleType:
+    return kernels if triton else formulas
+
+
+def _dense(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [tensor.contiguous() for tensor in tensors]
+
+
+def _aliases(ctx: Any, sources: Sequence[Tensor], constant: Sequence[Tensor] = ()) -> list[Tensor]:
+    ctx.set_materialize_grads(False)
+    aliases = [source.view_as(source) for source in sources]
+    frozen = [alias for alias, source in zip(aliases, sources, strict=True) if not source.requires_grad]
+    ctx.mark_non_differentiable(*frozen, *constant)
+    return aliases
+
+
+def _or_zeros(gradients: Sequence[Tensor | None], like: Tensor) -> list[Tensor]:
+    return [torch.zeros_like(like) if gradient is None else gradient for gradient in gradients]
+
+
+class _Read(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, settings: tuple[Any, ...], *tensors: Any) -> tuple[Tensor | None, ...]:
+        triton, spec, copies, count, training = ctx.settings = settings
+        parameters, sources, addends = tensors[:6], tensors[6 : 6 + count], tensors[6 + count :]
+        summed, raw, normed, stats = _ops(triton).read_forward(sources, addends, *parameters, training, *spec)
+        ctx.save_for_backward(*parameters, stats, *sources, *([summed] if addends else []))
+        ctx.addends = [addend.dtype for addend in addends]
+        frozen = [summed] if addends and not any(addend.requires_grad for addend in addends) else []
+        normeds = [normed.view_as(normed) if copy else normed for copy in range(copies)]
+        return summed, raw, *normeds, *_aliases(ctx, sources, frozen)
+
+    @staticmethod
+    def backward(ctx: Any, d_summed: Any, d_raw: Any, *others: Any) -> tuple[Tensor | None, ...]:
+        triton, spec, copies, count, _ = ctx.settings
+        saved = ctx.saved_tensors
+        *parameters, weight, bias, stats = saved[:7]
+        d_normed = [gradient for gradient in others[:copies] if gradient is not None]
+        d_sources = [*others[copies:], *([d_summed] if ctx.addends else [])]
+        d_narrow, d_parameters = None, [None] * 6
+        narrow = next((dtype for dtype in ctx.addends if dtype != spec.summed), None)
+        if d_normed or d_raw is not None:
+            norm = (weight, bias) if d_normed else (None, None)
+            d_sources, d_narrow, *d_parameters = _ops(triton).read_backward(
+                saved[7:], *parameters, *norm, stats, d_raw, d_normed, d_sources, narrow, *spec
+            )
+        d_addends = [
+            d_narrow if dtype == narrow and d_narrow is not None else d_sources[-1] for dtype in ctx.addends
+        ]
+        return None, *d_parameters, *d_sources[:count], *d_addends
+
+
+def fused_read(
+    sources: Sequence[Tensor],
+    addends: Sequence[Tensor],
+    far: Tensor | None,
+    far_lse: Tensor | None,
+    query: Tensor,
+    gain: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    *,
+    triton: bool,
+    copies: int,
+    **spec: Any,
+) -> tuple[Tensor | None, ...]:
+    """Gives the sum of `addends`, the read, `copies` aliases of its norm, and the sources.
+
+    With an alias for each consumer of the norm, the backward kernel sums their gradients as it loads them.
+    """
+    tensors = (far, far_lse, query, gain, weight, bias, *_dense([*sources, *addends]))
+    training = torch.is_grad_enabled() and any(
+        tensor is not None and tensor.requires_grad for tensor in tensors
+    )
+    return _Read.apply((triton, ReadSpec(**spec), copies, len(sources), training), *tensors)
+
+
+def stack_directions(
+    queries: Sequence[Tensor],
+    gains: Sequence[Tensor | None],
+    *,
+    dtype: torch.dtype,
+    padding: int,
+    triton: bool,
+) -> tuple[Any, ...]:
+    """Gives `query * gain` for each read under `padding` rows of zeros, that matrix as terms, and its rows.
+
+    Tensor cores multiply in the sources' `dtype`. The terms are of that dtype and sum to the fp32 matrix.
+    """
+    wide = torch.promote_types(dtype, torch.float32)
+    factors = [
+        torch.ones_like(query) if gain is None else gain for query, gain in zip(queries, gains, strict=True)
+    ]
+    directions = torch.stack(list(queries)).to(wide) * torch.stack(factors).to(wide)
+    padded = F.pad(directions, (0, 0, padding, 0))
+    terms = [padded.detach()]
+    if triton and dtype in _DROPPED_BITS:
+        narrow = all(vector.dtype.itemsize == 2 for vector in (*queries, *factors))
+        for _ in range(1 if narrow else 2):
+            # A mask, because Inductor would drop a cast there and back.
+            head = (terms[-1].view(torch.int32) & -(1 << _DROPPED_BITS[dtype])).view(wide)
+            terms[-1:] = head, terms[-1] - head
+        terms = [term.to(dtype) for term in terms]
+    return padded, terms, *directions.unbind()
+
+
+class _Score(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, triton: bool, eps: float, terms: list[Tensor], directions: Tensor, *sources: Tensor
+    ) -> tuple[Tensor, ...]:
+        scores, rstds = _ops(triton).score_forward(sources, terms, eps)
+        ctx.save_for_backward(directions, scores, rstds, *sources)
+        ctx.triton = triton
+        return scores, *_aliases(ctx, sources)
+
+    @staticmethod
+    def backward(ctx: Any, d_scores: Tensor | None, *d_later: Any) -> tuple[Tensor | None, ...]:
+        if d_scores is None:
+            return None, None, None, None, *d_later
+        directions, scores, rstds, *sources = ctx.saved_tensors
+        d_dots = d_scores * rstds.unsqueeze(-1)
+        shrinks = (d_dots * scores).sum(-1) * rstds / directions.shape[1]
+        if ctx.triton and sources[0].dtype == torch.bfloat16:  # fp16 lacks the range
+            d_dots = d_dots.bfloat16()
+        d_sources, d_directions = _ops(ctx.triton).score_backward(
+            sources, directions, d_dots, shrinks, _or_zeros(d_later, sources[0])
+        )
+        return None, None, None, d_directions, *d_sources
+
+
+def score_sources(
+    sources: Sequence[Tensor],
+    directions: Tensor,
+    terms: Sequence[Tensor],
+    *,
+    first: int,
+    reads: int,
+    eps: float,
+    triton: bool,
+) -> tuple[Tensor, ...]:
+    """Gives the scores, [sources, ..., reads], against the directions from row `first`, and the sources."""
+    rows = slice(first, first + reads)
+    return _Score.apply(triton, eps, [term[rows] for term in terms], directions[rows], *_dense(sources))
+
+
+def far_softmax(scores: Sequence[Tensor], *, firsts: Sequence[int], reads: int) -> tuple[Tensor, ...]:
+    """Gives a group's softmax over its far sources, [..., reads, sources], and each read's log-sum-exp."""
+    pieces = [
+        batch[..., first : first + reads].movedim(0, -1) for batch, first in zip(scores, firsts, strict=True)
+    ]
+    logits = torch.cat(pieces, -1)
+    lse = logits.logsumexp(-1, keepdim=True)
+    return (logits - lse).exp().contiguous(), *lse.squeeze(-1).movedim(-1, 0).contiguous().unbind()
+
+
+class _Mix(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, triton: bool, weights: Tensor, *sources: Tensor) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(weights, *sources)
+        ctx.triton = triton
+        return *_ops(triton).mix_forward(sources, weights), *_aliases(ctx, sources)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
+        weights, *sources = ctx.saved_tensors
+        d_fars, d_later = gradients[: -len(sources)], gradients[-len(sources) :]
+        if all(d_far is None for d_far in d_fars):
+            return None, None, *d_later
+        d_sources, d_weights = _ops(ctx.triton).mix_backward(
+            sources, weights, _or_zeros(d_fars, sources[0]), d_later
+        )
+        return None, d_weights, *d_sources
+
+
+def far_mix(sources: Sequence[Tensor], weights: Tensor, *, triton: bool) -> tuple[Tensor, ...]:
+    """Gives one mix for each read of the group, and the sources."""
+    return _Mix.apply(triton, weights, *_dense(sources))
+
+
+TAKE_SOURCES = (fused_read, score_sources, far_mix)
+STEPS = (*TAKE_SOURCES, stack_directions, far_softmax)

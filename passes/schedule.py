@@ -1,0 +1,182 @@
+"""The two-phase schedule: reads that share finished sources load them once, in a far pass."""
+
+import math
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from attnres_fx.codegen.launch import MANY_TOKENS, power_of_two
+from attnres_fx.codegen.mix_plan import SOURCES_PER_LAUNCH
+from attnres_fx.codegen.score_plan import LEAST_READS, MOST_READS
+from attnres_fx.codegen.steps import far_mix, far_softmax, fused_read, score_sources, stack_directions
+from attnres_fx.internals.inductor import recompute_in, region_of
+from attnres_fx.passes.cost import choose_groups, prices_for
+from attnres_fx.passes.fuse import item, value_of
+from attnres_fx.passes.motion import Motion, hoist
+
+SOURCES, ADDENDS, FAR, FAR_LSE, QUERY, GAIN = range(6)  # arguments of `fused_read`
+
+# Later than every checkpoint region, so the partitioner saves a far pass's sources and not its mixes.
+_FAR_REGION = sys.maxsize
+
+
+@dataclass
+class _Group:
+    reads: list[Node]
+    far: list[Node]
+    row: int  # of the first read's direction
+    scores: list[tuple[list[Node], Node, int]] = field(default_factory=list)  # sources, scores, first column
+
+    @property
+    def end(self) -> int:
+        return self.row + len(self.reads)
+
+
+def schedule(graph: Graph, kind: str = "auto", recompute: bool = False) -> None:
+    """Give far passes to the `fused_read` steps that gain from them. `recompute` keeps no mix for backward."""
+    motion = Motion(graph)
+    for reads in _chains(graph, motion):
+        groups = _groups(reads, motion, kind)
+        if groups:
+            _emit(groups, recompute)
+
+
+def _sources(read: Node) -> list[Node]:
+    return list(read.args[SOURCES])  # type: ignore[arg-type]
+
+
+def _vectors(read: Node) -> tuple[Any, Any]:
+    return read.args[QUERY], read.args[GAIN]
+
+
+def _chains(graph: Graph, motion: Motion) -> Iterator[list[Node]]:
+    """Reads that start from one source, and whose queries are all there at the first of them."""
+    chains: dict[object, list[Node]] = {}
+    for read in graph.find_nodes(op="call_function", target=fused_read):
+        oldest = min(_sources(read), default=read)
+        key = (
+            oldest,
+            motion.stretch(read),
+            read.meta["stream"].dtype,
+            read.kwargs["eps"],
+            read.kwargs["triton"],
+        )
+        if key in chains and not all(motion.can_hoist(vector, chains[key][0]) for vector in _vectors(read)):
+            yield chains.pop(key)
+        chains.setdefault(key, []).append(read)
+    yield from chains.values()
+
+
+def expected_tokens(stream: torch.Tensor) -> int:
+    """A symbolic count stands for many tokens, unless it is a batch of sequences of length one."""
+    sizes = [size if isinstance(size, int) else size.node.maybe_as_int() for size in stream.shape[:-1]]
+    if len(sizes) > 1 and sizes[-1] == 1:
+        return math.prod(size or 1 for size in sizes)
+    return MANY_TOKENS if None in sizes else math.prod(sizes)
+
+
+def _groups(reads: list[Node], motion: Motion, kind: str) -> list[_Group]:
+    bits: dict[Node, int] = {}
+    counts, settled = [], []
+    for read in reads:
+        sources = _sources(read)
+        for source in sources:
+            if source not in bits:
+                bits[source] = 1 << len(bits) if motion.is_settled(source, read) else 0
+        # The read kernel needs a near source: the sum it makes, or else the newest.
+        near = None if read.args[ADDENDS] else max(sources)
+        counts.append(len(sources) + (near is None))
+        settled.append(sum(bits[source] for source in {*sources} - {near}))
+
+    stream = reads[-1].meta["stream"]
+    row_bytes = int(stream.shape[-1]) * stream.dtype.itemsize
+    prices = prices_for(kind, expected_tokens(stream), row_bytes, stream.is_cpu, stream.requires_grad)
+    groups: list[_Group] = []
+    for group in choose_groups(counts, settled, prices):
+        if group.far:
+            far = [
+                source for source in dict.fromkeys(_sources(reads[group.start])) if bits[source] & group.far
+            ]
+            groups.append(_Group(reads[group.start : group.stop], far, groups[-1].end if groups else 0))
+    return groups
+
+
+def _windows(groups: list[_Group]) -> Iterator[tuple[list[Node], list[_Group], int]]:
+    """Sources to score together, the groups that get those scores, and the rows of directions that takes."""
+    users = defaultdict(list)
+    for index, group in enumerate(groups):
+        for source in group.far:
+            users[source].append(index)
+    batches = defaultdict(list)
+    for source, indices in users.items():
+        batches[tuple(indices)].append(source)
+    for key, sources in batches.items():
+        waiting = [groups[index] for index in key]
+        while waiting:
+            served = [group for group in waiting if group.end - waiting[0].row <= MOST_READS]
+            waiting = waiting[len(served) :]
+            rows = max(power_of_two(served[-1].end - served[0].row), LEAST_READS)
+            for first in range(0, len(sources), SOURCES_PER_LAUNCH):
+                yield sources[first : first + SOURCES_PER_LAUNCH], served, rows
+
+
+def _step(before: Node, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+    with before.graph.inserting_before(before):
+        step = before.graph.call_function(function, args, kwargs)
+    step.meta |= {key: value for key, value in before.meta.items() if key in ("stack_trace", "stream")}
+    return step
+
+
+def _emit(groups: list[_Group], recompute: bool) -> None:
+    reads = [read for group in groups for read in group.reads]
+    first, dtype = reads[0], reads[0].meta["stream"].dtype
+    triton, checkpointed = first.kwargs["triton"], any(region_of(read) is not None for read in reads)
+    windows = list(_windows(groups))
+    padding = max(0, *(rows - served[-1].end for _, served, rows in windows))
+
+    queries, gains = map(list, zip(*map(_vectors, reads), strict=True))
+    for vector in (*queries, *gains):
+        hoist(vector, first)
+    stack = _step(first, stack_directions, queries, gains, dtype=dtype, padding=padding, triton=triton)
+    directions, terms = item(stack, 0), item(stack, 1)
+
+    common: dict[Node, Node] = {}  # the far kernels take sources of one dtype
+    for group in groups:
+        for source in (source for source in group.far if source not in common):
+            differs = value_of(source).dtype != dtype
+            common[source] = _step(group.reads[0], torch.Tensor.to, source, dtype) if differs else source
+    for sources, served, rows in windows:
+        start, sources = served[-1].end - rows, [common[source] for source in sources]
+        settings = dict(first=start + padding, reads=rows, eps=first.kwargs["eps"], triton=triton)
+        step = _step(served[0].reads[0], score_sources, sources, directions, terms, **settings)
+        recompute_in(step, _FAR_REGION if checkpointed else None)
+        scores = item(step, 0)
+        for group in served:
+            group.scores.append((sources, scores, group.row - start))
+    for group in groups:
+        _emit_far_pass(group, stack, recompute or checkpointed)
+
+
+def _emit_far_pass(group: _Group, stack: Node, recompute: bool) -> None:
+    batches, scores, firsts = map(list, zip(*group.scores, strict=True))
+    first, sources = group.reads[0], [source for batch in batches for source in batch]
+    softmax = _step(first, far_softmax, scores, firsts=firsts, reads=len(group.reads))
+    mix = _step(first, far_mix, sources, item(softmax, 0), triton=first.kwargs["triton"])
+    recompute_in(mix, _FAR_REGION if recompute else None)
+    for index, read in enumerate(group.reads):
+        near = list((Counter(_sources(read)) - Counter(group.far)).elements())
+        direction = item(stack, 2 + group.row + index)
+        read.args = (
+            near,
+            read.args[ADDENDS],
+            item(mix, index),
+            item(softmax, 1 + index),
+            direction,
+            None,
+            *read.args[GAIN + 1 :],
+        )
