@@ -1,5 +1,6 @@
 """One vocabulary for the nodes of Dynamo, export, symbolic_trace and recorded graphs."""
 
+import re
 from typing import Any
 
 from torch import Tensor
@@ -33,3 +34,23 @@ def tensor_of(node: object) -> Tensor | None:
 
 def argument(node: Node, position: int, name: str, default: Any = None) -> Any:
     return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
+
+
+def scope_of(node: Node) -> tuple[object, ...]:
+    """The module calls that the node ran in, outermost first."""
+    return tuple(node.meta.get("calls") or node.meta.get("nn_module_stack", ()))
+
+
+def module_of(node: Node) -> str:
+    """The path of the innermost module that the node ran in; "" for the root."""
+    if calls := node.meta.get("calls"):
+        return calls[-1].path
+    stack = list(node.meta.get("nn_module_stack", {}).values())
+    return stack[-1][0] if stack else ""
+
+
+def location_of(node: Node) -> str:
+    """The node's module and source line, for messages."""
+    lines = re.findall(r'File "(.*)", line (\d+)', node.stack_trace or "")
+    module = f"module {module_of(node)}" if module_of(node) else "the root module"
+    return f"{module} ({':'.join(lines[-1])})" if lines else f"{module} (node {node.name})"

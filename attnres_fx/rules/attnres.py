@@ -16,8 +16,6 @@ class AttnRes(Rule):
         super().__init__(site)
         self.query = nn.Parameter(torch.empty(site.width))
         self.gain = nn.Parameter(torch.empty(site.width))
-        # Dynamo guards on what `forward` looks at: without the index, layers can share a graph.
-        self.finished = 1 + site.index // site.block_size
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -25,7 +23,7 @@ class AttnRes(Rule):
         nn.init.ones_(self.gain)
 
     def write(self, state: State, update: Tensor) -> State:
-        if len(state) <= self.finished:
+        if len(state) < self.site.sources:
             return *state, update
         return *state[:-1], state[-1] + update
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
+import torch
 from torch import Tensor, nn
 
 State = tuple[Tensor, ...]
@@ -19,6 +20,12 @@ class Site:
     block_size: int
     mix: str
     eps: float
+    chain: int = 0
+
+    @property
+    def sources(self) -> int:
+        """How many sources an AttnRes read has here."""
+        return 2 + self.index // self.block_size
 
 
 class Rule(nn.Module):
@@ -46,10 +53,23 @@ class Rule(nn.Module):
     def reset_parameters(self) -> None:
         """Give the parameters their initial values. Also runs when they leave the meta device."""
 
-    def forward(self, update: Tensor, *state: Tensor) -> State:
-        """The read, then the new state."""
+    def forward(self, update: Tensor, stream: Tensor, state: State) -> tuple[Tensor, State]:
+        """What stands in place of `stream + update`, and the new state. The first write gets no state."""
+        dtype = torch.promote_types(stream.dtype, update.dtype)
+        if update.shape != stream.shape:
+            update = update.expand_as(stream)
+        if update.dtype != dtype:
+            update = update.to(dtype)
+        state = state or self.start(stream)
+        if state[0].device != update.device:
+            state = tuple(tensor.to(update.device) for tensor in state)
+        if state[0].shape != update.shape:
+            update = _with_token_shape(update, state[0])
         state = self.write(state, update)
-        return self.read(state), *state
+        read = self.read(state)
+        if read.shape != stream.shape:
+            read = read.reshape(stream.shape)
+        return read if read.dtype == dtype else read.to(dtype), state
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # A model's own init does not know these parameters, so `to_empty` must not leave them as garbage.
@@ -58,3 +78,11 @@ class Rule(nn.Module):
         if was_meta and not any(parameter.is_meta for parameter in self.parameters()):
             self.reset_parameters()
         return self
+
+
+def _with_token_shape(update: Tensor, held: Tensor) -> Tensor:
+    """Models may reshape the stream between writes; the state keeps the embedding's token dimensions."""
+    tokens = held.shape[:-1]
+    while tokens and tokens.numel() != update.shape[:-1].numel():
+        tokens = tokens[:-1]
+    return update if tokens == update.shape[:-1] else update.reshape(*tokens, update.shape[-1])

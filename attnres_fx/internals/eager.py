@@ -1,0 +1,70 @@
+"""Private names of eager torch and of Dynamo that following a live model needs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor
+from torch._C._dynamo import eval_frame
+
+from attnres_fx.errors import StreamError
+
+
+def function_modes() -> list[Any]:
+    return torch.overrides._get_current_function_mode_stack()
+
+
+def in_autograd_function() -> bool:
+    """Only an autograd.Function's forward turns off forward-mode gradients outside inference mode."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def require_equal(tensor: Tensor, expected: Tensor, message: str) -> None:
+    """Raise unless `tensor` is `expected` after a cast or reshape. In a graph, this becomes an assertion."""
+    traced = torch.compiler.is_compiling()
+    if not traced and (tensor.is_meta or (type(tensor) is Tensor and tensor.is_set_to(expected))):
+        return
+    expected = expected.detach().to(tensor).reshape(tensor.shape)
+    equal = ((tensor == expected) | (expected != expected)).all()
+    if traced:
+        torch._assert_async(equal, message)
+    elif not equal:
+        raise StreamError(message)
+
+
+def never_compile_alone(function: Callable[..., Any]) -> None:
+    """Dynamo still inlines the function, but makes no graph of it when uncompiled code calls it."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+
+
+def prepare_dynamo(layers: int) -> None:
+    """Let depth sources leave a checkpointed region, and each layer have graphs of its own."""
+    from torch._dynamo import config
+
+    config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+    config.recompile_limit = max(config.recompile_limit, 8 * layers)
+    config.accumulated_recompile_limit = max(config.accumulated_recompile_limit, 8 * layers)
+
+
+def intercept_checkpoints(reentrant: Callable[..., Any], recomputation: Callable[[Any], Any]) -> None:
+    """Route both kinds of torch.utils.checkpoint, however the caller imported it.
+
+    `reentrant(run, function, args)` gives the result, where `run(function, args)` is torch's own checkpoint.
+    `recomputation(function)` gives what a non-reentrant checkpoint calls during backward.
+    """
+    function_class, frame_class = (
+        torch.utils.checkpoint.CheckpointFunction,
+        torch.utils.checkpoint._CheckpointFrame,
+    )
+    apply, init = function_class.apply, frame_class.__init__
+
+    def routed_apply(function: Any, preserve_rng: bool, *args: Any) -> Any:
+        return reentrant(lambda function, args: apply(function, preserve_rng, *args), function, args)
+
+    def routed_init(frame: Any, function: Any, *args: Any, **kwargs: Any) -> None:
+        init(frame, recomputation(function), *args, **kwargs)
+
+    function_class.apply = staticmethod(routed_apply)  # type: ignore[method-assign, assignment]
+    frame_class.__init__ = routed_init  # type: ignore[method-assign, assignment]

@@ -1,0 +1,81 @@
+"""Carry the depth sources into an activation checkpoint, out of it, and into its recomputation."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from attnres_fx.internals import eager
+from attnres_fx.live.tracker import Tracker, active_trackers
+
+
+@functools.cache
+def install() -> None:
+    """Checkpoints outside a rewritten chain run as before."""
+    eager.intercept_checkpoints(_reentrant, _recomputation)
+
+
+def _recomputation(function: Callable[..., Any]) -> Callable[..., Any]:
+    snapshots = list(map(copy.copy, active_trackers()))
+
+    def recompute(*args: Any, **kwargs: Any) -> Any:
+        with _resumed(snapshots, {}):
+            return function(*args, **kwargs)
+
+    return recompute if snapshots else function
+
+
+def _reentrant(run: Callable[..., Any], function: Callable[..., Any], args: Sequence[Any]) -> Any:
+    """Gradients cross such a checkpoint only through its arguments and results, so the sources join both."""
+    live = active_trackers()
+    if not live:
+        return run(function, args)
+    snapshots = list(map(copy.copy, live))
+    inputs = [*args, *_sources(live, besides=args)]
+    count, returned = len(args), []
+
+    def region(*current: Any) -> tuple[Any, ...]:
+        recomputing = bool(returned)
+        swaps = {id(old): new for old, new in zip(inputs, current, strict=True)}
+        with _resumed(snapshots, swaps) if recomputing else _checkpointed(live) as trackers:
+            result = function(*current[:count])
+        results = result if isinstance(result, (tuple, list)) else (result,)
+        returned[:] = [len(results) if results is result else None]
+        live.clear()  # or the autograd graph would hold every later source, and so itself
+        return *results, *_sources(trackers, besides=(*current, *results))
+
+    outputs = run(region, inputs)
+    return outputs[0] if returned[0] is None else outputs[: returned[0]]
+
+
+def _sources(trackers: list[Tracker], besides: Sequence[Any]) -> list[Tensor]:
+    held = {id(tensor): tensor for tracker in trackers for tensor in (*tracker.state, *tracker.pending)}
+    known = set(map(id, besides))
+    return [tensor for key, tensor in held.items() if key not in known]
+
+
+@contextlib.contextmanager
+def _checkpointed(trackers: list[Tracker]) -> Iterator[list[Tracker]]:
+    """The first pass builds no graph, and needs none."""
+    needs = [(tracker, tracker.needs_graph) for tracker in trackers]
+    for tracker in trackers:
+        tracker.needs_graph = False
+    yield list(trackers)
+    for tracker, needed in needs:
+        tracker.needs_graph = needed
+
+
+@contextlib.contextmanager
+def _resumed(snapshots: list[Tracker], swaps: dict[int, Tensor]) -> Iterator[list[Tracker]]:
+    """Copies of the trackers as they were, holding the recomputation's tensors in place of the first pass's."""
+    trackers = list(map(copy.copy, snapshots))
+    with contextlib.ExitStack() as stack:
+        for tracker in trackers:
+            for name in ("forms", "state", "pending"):
+                tensors = getattr(tracker, name)
+                setattr(tracker, name, type(tensors)(swaps.get(id(tensor), tensor) for tensor in tensors))
+            stack.enter_context(tracker)
+        yield trackers

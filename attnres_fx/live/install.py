@@ -1,0 +1,128 @@
+"""Plan a live model's rewrite, and carry it out whole or not at all."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from attnres_fx.applied import Applied, named_rules
+from attnres_fx.errors import AlreadyAppliedError, ChainError, OptionError
+from attnres_fx.live.casting import Casting, cast, roles
+from attnres_fx.live.plant import plant
+from attnres_fx.live.script import Entry, Layer
+from attnres_fx.options import Options
+from attnres_fx.passes.find import Chain, find_chains
+from attnres_fx.passes.graph import tensor_of
+from attnres_fx.passes.plan import ChainPlan, build_rule, plan_chains
+from attnres_fx.trace.inputs import ExampleInputs, Inputs, candidate_inputs
+from attnres_fx.trace.record import trace
+from attnres_fx.trace.sandbox import sandbox
+from attnres_fx.trace.weightless import is_weightless
+
+
+@dataclass(frozen=True)
+class Analysis:
+    inputs: Inputs
+    plans: list[ChainPlan]
+    castings: list[Casting]  # one for each plan
+    repeated: set[int]  # the chains that one call of their owner runs more than once
+
+
+def check_rewritable(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise OptionError(f"The model is a {type(model).__name__}. Pass an instance of torch.nn.Module.")
+    if named_rules(model):
+        raise AlreadyAppliedError(
+            f"{type(model).__name__} is rewritten already. For other options, rewrite a fresh copy of the model."
+        )
+
+
+def analyse(model: nn.Module, example_inputs: ExampleInputs, options: Options) -> Analysis:
+    check_rewritable(model)
+    if any(hasattr(parameter, "device_mesh") for parameter in model.parameters()):
+        raise OptionError(
+            "The model is sharded, and new parameters would not be. Rewrite it before sharding it."
+        )
+    if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()):
+        raise OptionError(
+            "DistributedDataParallel would not average the new parameters. Rewrite before wrapping."
+        )
+    recorded = trace(model, candidate_inputs(model, example_inputs))
+    found = find_chains(recorded.graph)
+    chains: list[Chain] = []
+    castings: list[Casting] = []
+    repeated = set()
+    for chain in found:
+        casting = cast(recorded, chain, found)
+        twin = next((number for number, other in enumerate(castings) if casting.same_as(other)), None)
+        if twin is None:
+            chains.append(chain)
+            castings.append(casting)
+        elif castings[twin].owner is casting.owner:
+            repeated.add(twin)
+    return Analysis(recorded.inputs, plan_chains(chains, options), castings, repeated)
+
+
+def install(model: nn.Module, analysis: Analysis, options: Options) -> None:
+    with _undone_on_error(model):
+        cast_roles: dict[nn.Module, list[Entry | Layer]] = {}
+        counts: Counter[nn.Module] = Counter()
+        weightless = is_weightless(model)
+        for plan, casting in zip(analysis.plans, analysis.castings, strict=True):
+            if not plan.selected:
+                continue
+            names = []
+            for site, write, host in zip(plan.sites, plan.chain.writes, casting.hosts, strict=True):
+                names.append(f"attnres_{counts[host.module]}")
+                counts[host.module] += 1
+                like = _like(host.module, write[-1].add, weightless)
+                host.module.add_module(names[-1], build_rule(options, site, like).train(host.module.training))
+            key = f"{plan.number}:{plan.path}"
+            for module, played in roles(model, casting, names, key, plan.number in analysis.repeated).items():
+                cast_roles.setdefault(module, []).extend(played)
+        for module, played in cast_roles.items():
+            plant(module, played)
+        _rehearse(model, analysis.inputs)
+        vars(model)["_attnres"] = Applied(options, model.children())
+
+
+def _like(host: nn.Module, add: torch.fx.Node, weightless: bool) -> Tensor:
+    """New parameters take the dtype of the host's own, and sit where the stream is when it gets there."""
+    stream = tensor_of(add)
+    assert stream is not None
+    dtypes = (
+        weight.dtype for weight in host.parameters() if weight.is_floating_point() and weight.itemsize > 1
+    )
+    return torch.empty(
+        0, dtype=next(dtypes, stream.dtype), device="meta" if weightless else add.meta["device"]
+    )
+
+
+def _rehearse(model: nn.Module, inputs: Inputs) -> None:
+    """A model that does not follow its script is refused now, and not at its first real call."""
+    args, kwargs = inputs.copy()
+    try:
+        with sandbox(model):
+            model(*args, **kwargs)
+    except Exception as error:
+        raise ChainError(
+            f"{type(model).__name__} did not run as planned once rewritten, and is left as it was. "
+            f"Its layers must run through their class's forward, the same way each time. The error was: {error}"
+        ) from error
+
+
+@contextlib.contextmanager
+def _undone_on_error(model: nn.Module) -> Iterator[None]:
+    saved = [(module, type(module), dict(vars(module)), dict(module._modules)) for module in model.modules()]
+    try:
+        yield
+    except BaseException:
+        for module, cls, attributes, children in saved:
+            module.__class__ = cls
+            for container, content in ((vars(module), attributes), (attributes["_modules"], children)):
+                container.clear()
+                container.update(content)
+        raise

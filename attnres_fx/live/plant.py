@@ -1,0 +1,113 @@
+"""Give a module its roles, by moving it to a subclass of the same name.
+
+Unlike a hook, a subclass is seen by graphs compiled earlier; unlike a bound method, it survives pickling.
+"""
+
+import functools
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+from torch import nn
+
+from attnres_fx.errors import StreamError
+from attnres_fx.internals import eager
+from attnres_fx.live import checkpointing
+from attnres_fx.live.script import Entry, Layer
+from attnres_fx.live.tracker import Tracker, active_trackers
+from attnres_fx.rules import Rule
+
+
+def plant(module: nn.Module, roles: Sequence[Entry | Layer]) -> None:
+    entries = [role for role in roles if isinstance(role, Entry)]
+    layers = {role.key: role for role in roles if isinstance(role, Layer)}
+    methods = frozenset(entry.method for entry in entries) | ({"forward"} if layers else frozenset())
+    original = type(module).forward
+    vars(module).update(_attnres_entries=tuple(entries), _attnres_layers=layers)
+    module.__class__ = _subclass(type(module), methods)
+    # Wrappers such as accelerate's hooks keep the method they wrap, bound, on the instance.
+    for name, value in vars(module).items():
+        if isinstance(value, types.MethodType) and value.__self__ is module and value.__func__ is original:
+            vars(module)[name] = types.MethodType(type(module).forward, module)
+    _prepare(max((len(entry.script.layers) for entry in entries), default=1))
+
+
+def _prepare(layers: int) -> None:
+    checkpointing.install()
+    eager.prepare_dynamo(layers)
+
+
+@functools.cache
+def _subclass(base: type[nn.Module], methods: frozenset[str]) -> type[nn.Module]:
+    def __reduce_ex__(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+        layers = max((len(entry.script.layers) for entry in _entries(self)), default=1)
+        return _blank, (base, methods, layers), self.__getstate__()
+
+    members: dict[str, Any] = {name: _override(base, name) for name in methods}
+    members |= {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
+    members |= {"__reduce_ex__": __reduce_ex__, "__prepare_scriptable__": _refuse_script}
+    # Slicing a Sequential builds a new instance of its class, with no roles.
+    members |= {"_attnres_entries": (), "_attnres_layers": {}}
+    if issubclass(base, nn.Sequential):
+        members |= {"__iter__": _steps_of_sequential, "__len__": lambda self: len(list(iter(self)))}
+    return types.new_class(base.__name__, (base,), exec_body=lambda namespace: namespace.update(members))
+
+
+def _blank(base: type[nn.Module], methods: frozenset[str], layers: int) -> nn.Module:
+    _prepare(layers)
+    return object.__new__(_subclass(base, methods))
+
+
+def _entries(module: Any) -> tuple[Entry, ...]:
+    return module._attnres_entries
+
+
+def _override(base: type[nn.Module], name: str) -> Callable[..., Any]:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        layers = list(self._attnres_layers.values()) if name == "forward" else []
+        entries = [entry for entry in self._attnres_entries if entry.method == name]
+        if not layers:
+            return _run_chains(entries, getattr(base, name), self, args, kwargs)
+        trackers = [_tracker_for(layer, self) for layer in layers]
+        outers = [tracker.enter(self, layer.visits, args, kwargs) for tracker, layer in zip(trackers, layers)]  # noqa: B905
+        output = _run_chains(entries, getattr(base, name), self, args, kwargs)
+        for tracker, outer in zip(trackers, outers):  # noqa: B905
+            tracker.leave(outer, output)
+        return output
+
+    # Dynamo keeps its graphs, and counts recompilations, by code object.
+    method.__code__ = method.__code__.replace(co_name=name)
+    return functools.wraps(getattr(base, name))(method)
+
+
+def _run_chains(
+    entries: list[Entry], method: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any
+) -> Any:
+    if not entries:
+        return method(module, *args, **kwargs)
+    tracker = Tracker(entries[0].script, module)
+    with tracker:
+        output = _run_chains(entries[1:], method, module, args, kwargs)
+    if entries[0].traced:
+        tracker.finish()
+    return output
+
+
+def _tracker_for(layer: Layer, module: nn.Module) -> Tracker:
+    for tracker in active_trackers()[::-1]:
+        if tracker.script.key == layer.key:
+            return tracker
+    raise StreamError(
+        f"This {type(module).__name__} is a layer of an AttnRes chain, and needs the outputs of the layers "
+        f"before it. Call it through {layer.owner}; to checkpoint it, use torch.utils.checkpoint."
+    )
+
+
+def _steps_of_sequential(module: nn.Sequential) -> Iterator[nn.Module]:
+    return iter([child for child in nn.Sequential.__iter__(module) if not isinstance(child, Rule)])
+
+
+def _refuse_script(module: nn.Module) -> NoReturn:
+    raise StreamError(
+        "torch.jit.script reads the source, which has plain residuals. Use torch.export instead."
+    )

@@ -1,0 +1,236 @@
+"""Follow the stream through one run of a chain, and put a rule's read in place of each planned add.
+
+Dynamo traces this code like the model's own, so a compiled graph holds the reads and nothing of the tracker.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from attnres_fx.errors import StreamError
+from attnres_fx.internals import eager
+from attnres_fx.live.script import Script, Step, Visit
+from attnres_fx.passes import stream_ops
+from attnres_fx.passes.graph import function_name
+from attnres_fx.rules import State
+
+_RETRACE = "Call apply on a fresh model with example_inputs that take this path, after any edit to its layers"
+
+
+class Tracker(TorchFunctionMode):
+    def __init__(self, script: Script, owner: nn.Module) -> None:
+        super().__init__()
+        self.script = script
+        self.owner = owner
+        self.forms: list[Tensor] = []  # the current stream, with each cast and reshape of it
+        self.views: list[Tensor] = []  # other tensors that share its memory
+        self.state: State = ()
+        self.pending: State = ()  # of an unfinished write: the stream before it, and what it has added
+        self.host = owner
+        self.steps = script.steps
+        self.cursor = 0
+        self.next_visit = 0
+        self.anchors_passed = 0
+        self.needs_graph = torch.is_grad_enabled()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        # Most ops leave here. Each line above costs every op of the model, in eager and in Dynamo's tracing.
+        if name in _IGNORED and self.forms:
+            return func(*args, **kwargs)
+        name = function_name(name)
+        if not self.forms:
+            self._look_for_embedding(name, args)
+        if self.forms and (
+            name in stream_ops.WATCHED or name in self.script.follows or stream_ops.mutates(name)
+        ):
+            return self._watch(func, name, args, kwargs)
+        return func(*args, **kwargs)
+
+    def enter(
+        self, layer: nn.Module, visits: Sequence[Visit], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        """Start on a layer's steps. Returns what `leave` needs."""
+        ahead = [visit for visit in visits if visit.order >= self.next_visit]
+        if not ahead and self.script.repeats and visits[0].order == 0:
+            self._check_steps(len(self.steps))
+            self._restart()
+        elif not ahead:
+            self._refuse(f"{type(layer).__name__} ran out of order, or more often than planned")
+        visit = (ahead or visits)[0]
+        self._check_steps(visit.owner_steps_before)
+        stream = _argument(visit.stream, args, kwargs)
+        if not self.forms and self.script.anchor is None:
+            self._check_skipped(visit.order)
+            if stream is None:
+                self._refuse(f"{type(layer).__name__} was not given its stream as an argument")
+            self.forms = [stream]
+        elif self.forms and stream is not None and not _among(stream, self.forms):
+            self._adopt(stream)
+        outer = self.host, self.steps, self.cursor
+        self.host, self.steps, self.cursor, self.next_visit = layer, visit.steps, 0, visit.order + 1
+        return outer
+
+    def leave(self, outer: Any, output: Any) -> None:
+        self._check_steps(len(self.steps))
+        self.host, self.steps, self.cursor = outer
+        # Forms that stay behind would otherwise be extra outputs of a compiled layer.
+        returned = output if isinstance(output, (tuple, list)) else [output]
+        self.forms = [form for form in self.forms if _among(form, returned)] or self.forms
+        self.views = []
+
+    def finish(self) -> None:
+        self._check_steps(len(self.steps))
+        if not self.forms:
+            self._check_skipped(len(self.script.layers))
+
+    def _restart(self) -> None:
+        self.forms, self.views, self.state, self.pending = [], [], (), ()
+        self.cursor = self.next_visit = self.anchors_passed = 0
+
+    def _look_for_embedding(self, name: str, args: Sequence[Any]) -> None:
+        anchor = self.script.anchor
+        if anchor is not None and anchor.fits(name, args):
+            if self.anchors_passed == anchor.nth:
+                self.forms = [args[anchor.position]]
+            self.anchors_passed += 1
+
+    def _watch(self, func: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        operands = stream_ops.operands(args, kwargs)
+        changed = operands[0] if stream_ops.mutates(name) and operands else kwargs.get("out")
+        held = [index for index, value in enumerate(operands[:2]) if _among(value, self.forms)]
+        if not held:
+            self._check_unchanged(name, changed)
+            result = func(*args, **kwargs)
+            if (
+                name in stream_ops.PARTIAL_VIEWS
+                and isinstance(result, Tensor)
+                and _among(operands[0], self.views)
+            ):
+                self.views = [*self.views, result]
+            return result
+        positions = [index for index in stream_ops.skip_positions(name, args, kwargs) if index in held]
+        step = self._next_step(positions) if positions else None
+        if step is not None and step.writes:
+            update = stream_ops.update_of(name, args, kwargs, step.position)
+            return self._write(step, operands[step.position], update, changed)
+        result = func(*args, **kwargs)
+        if stream_ops.carried(name, args, kwargs, result) in held or self._followed(name, result):
+            if isinstance(result, Tensor) and not _among(result, self.forms):
+                self.forms = [*self.forms, result]
+        else:
+            self._check_unchanged(name, changed)
+            if name in stream_ops.PARTIAL_VIEWS and _is_view(name, operands, result):
+                self.views = [*self.views, result]
+        return result
+
+    def _followed(self, name: str, result: Any) -> bool:
+        shapes = [form.shape for form in self.forms] if name in self.script.follows else []
+        return isinstance(result, Tensor) and any([result.shape == shape for shape in shapes])
+
+    def _next_step(self, positions: list[int]) -> Step:
+        if self.cursor == len(self.steps) or self.steps[self.cursor].position not in positions:
+            self._refuse(f"{type(self.host).__name__} made an add on the stream that is not in the plan")
+        self.cursor += 1
+        return self.steps[self.cursor - 1]
+
+    def _write(self, step: Step, stream: Tensor, update: Tensor, changed: Tensor | None) -> Tensor:
+        if self.needs_graph and not torch.compiler.is_compiling() and eager.in_autograd_function():
+            raise StreamError(
+                f"{type(self.host).__name__} writes to the stream inside a custom autograd.Function, whose "
+                "backward knows nothing of the depth sources. Use torch.utils.checkpoint to checkpoint it."
+            )
+        # An in-place add overwrites a tensor that is about to become a source.
+        if changed is update:
+            update = update.clone()
+        elif changed is not None and not self.state and not self.pending:
+            stream = stream.clone()
+        before, total = (self.pending[0], self.pending[1] + update) if self.pending else (stream, update)
+        if step.rule is None:
+            self.pending, result = (before, total), stream + update
+        else:
+            before = before if before.shape == stream.shape else before.reshape(stream.shape)
+            result, self.state = getattr(self.host, step.rule)(total, before, self.state)
+            self.pending = ()
+        result = result if changed is None else changed.copy_(result)
+        self.forms, self.views = [result], []
+        return result
+
+    def _adopt(self, stream: Tensor) -> None:
+        """Hooks such as FSDP's hand a layer a new tensor. It is the stream only if its values are."""
+        known = self.forms[0]
+        message = self._message(
+            "the stream was changed between two layers, which the depth sources cannot follow"
+        )
+        if stream.numel() != known.numel() or stream.shape[-1] != known.shape[-1]:
+            raise StreamError(message)
+        if torch.is_grad_enabled() and known.requires_grad and not stream.requires_grad:
+            raise StreamError(
+                self._message("the stream was detached between two layers, but its sources were not")
+            )
+        eager.require_equal(stream, known, message)
+        self.forms = [stream]
+
+    def _check_unchanged(self, name: str, changed: Any) -> None:
+        if changed is not None and _among(changed, [*self.forms, *self.views, *self.state]):
+            self._refuse(f"`{name}` edited the stream in place, which the depth sources cannot follow")
+
+    def _check_steps(self, expected: int) -> None:
+        if self.cursor != expected:
+            self._refuse(
+                f"{type(self.host).__name__} made {self.cursor} adds on the stream where {expected} are planned"
+            )
+
+    def _check_skipped(self, count: int) -> None:
+        """The first layers may be dropped in training. They may not have run unseen."""
+        if count == 0:
+            return
+        layers = [
+            module
+            for module in self.owner.modules()
+            if self.script.key in vars(module).get("_attnres_layers", ())
+        ]
+        if not self.owner.training or len(layers) < len(set(self.script.layers)):
+            self._refuse("the chain's first layer did not run, or was replaced")
+
+    def _message(self, cause: str) -> str:
+        return f"{self.script.owner} cannot compute AttnRes on this call: {cause}. {_RETRACE}."
+
+    def _refuse(self, cause: str) -> NoReturn:
+        raise StreamError(self._message(cause))
+
+
+def active_trackers() -> list[Tracker]:
+    """Outermost first."""
+    return [mode for mode in eager.function_modes() if isinstance(mode, Tracker)]
+
+
+def _among(value: Any, tensors: Sequence[Any]) -> bool:
+    if isinstance(value, Tensor):
+        for tensor in tensors:
+            if value is tensor:
+                return True
+    return False
+
+
+def _argument(keys: Sequence[int | str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor | None:
+    for key in keys:
+        value = kwargs.get(key) if isinstance(key, str) else args[key] if key < len(args) else None
+        if isinstance(value, Tensor):
+            return value
+    return None
+
+
+def _is_view(name: str, operands: Sequence[Any], result: Any) -> bool:
+    return isinstance(result, Tensor) and not (name == "getitem" and stream_ops.gathers(operands[1]))
+
+
+_IGNORED = frozenset(
+    {"__get__", "linear", "size", "dim", "matmul", "cat", "neg", "silu", "gelu", "rsqrt", "mean"}
+)
+
+eager.never_compile_alone(Tracker.__torch_function__)
