@@ -6,7 +6,9 @@ from torch.fx import Graph, Node
 
 from attnres_fx.passes.graph import op_name, tensor_of
 
-_GRAD_MODES = {"_set_grad_enabled", "_enter_inference_mode", "_exit_inference_mode"}
+
+def switches_gradients(node: Node) -> bool:
+    return op_name(node) in ("_set_grad_enabled", "_enter_inference_mode", "_exit_inference_mode")
 
 
 def written_by(node: Node) -> list[Node]:
@@ -24,7 +26,7 @@ def undisturbed(nodes: Collection[Node]) -> bool:
     node, last = min(nodes), max(nodes)
     while node is not last:
         node = node.next
-        if node not in nodes and (written_by(node) or op_name(node) in _GRAD_MODES):
+        if node not in nodes and (written_by(node) or switches_gradients(node)):
             return False
     return True
 

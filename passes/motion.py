@@ -2,17 +2,13 @@
 
 from torch.fx import Graph, Node
 
-from attnres_fx.passes.effects import Writes
+from attnres_fx.passes.effects import Writes, switches_gradients
 from attnres_fx.passes.graph import op_name
 
 RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous", "view_as"}
 CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "_to_copy"}
 _CHEAP = RESHAPES | CASTS | {"mul", "add", "div", "getitem", "select", "unbind", "detach", "to_local"}
 _CHEAP |= {"prim_to_local"}
-
-
-def switches_gradients(node: Node) -> bool:
-    return op_name(node) in ("_set_grad_enabled", "_enter_inference_mode", "_exit_inference_mode")
 
 
 class Motion:
