@@ -64,10 +64,9 @@ def run_passes(module: GraphModule, inputs: Sequence[Any], options: Options) -> 
     stage("recognised", recognise_reads)
     if not any(reads_in(graph.graph) for graph in graphs_in(module)):
         return
-    recompute = inductor.memory_budget() < 1 if options.recompute is None else options.recompute
     stage("opened", lambda graph: (open_checkpoints(graph), lift_placeholders(graph.graph)))
     stage("fused", lambda graph: fuse(graph.graph, options.triton))
-    stage("scheduled", lambda graph: schedule(graph.graph, options.schedule, recompute))
+    stage("scheduled", lambda graph: schedule(graph.graph, options.schedule, options.recompute))
     stage("relayed", lambda graph: relay_sources(graph.graph))
 
 

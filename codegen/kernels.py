@@ -23,7 +23,8 @@ _SPEC = (
 
 def run_plan(runner: Callable[[torch.device], Runner], plan: Callable[..., Any], *arguments: Any) -> Any:
     dense = map_aggregate(arguments, lambda value: value.contiguous() if isinstance(value, Tensor) else value)
-    return plan(runner([*arguments[0], *(arguments[1] if not arguments[0] else ())][0].device), *dense)
+    stream = (arguments[0] or arguments[1])[0]  # a read may have addends and no other source
+    return plan(runner(stream.device), *dense)
 
 
 def _define(plan: Callable[..., Any], schema: str) -> Any:

@@ -24,6 +24,7 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
+_TEMPLATES.globals["each"] = lambda pattern, indices: [pattern.format(index) for index in indices]
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,13 @@ class Runner:
     def like(self, buffer: Buffer | None, dtype: torch.dtype | None = None) -> Buffer | None:
         return None if buffer is None else self.empty(buffer.shape, dtype or buffer.dtype)
 
+    def aligned(self, buffers: Sequence[Buffer | None]) -> list[Buffer]:
+        """The buffers, each copied unless it starts at a multiple of 16 bytes."""
+        return [buffer if buffer is None else self._align(buffer) for buffer in buffers]
+
+    def _align(self, buffer: Buffer) -> Buffer:
+        return buffer
+
     def launch(self, launch: Launch) -> None:
         self._report(launch)
 
@@ -92,6 +100,9 @@ class Runner:
 
 
 class EagerRunner(Runner):
+    def _align(self, buffer: Buffer) -> Buffer:
+        return buffer.clone() if buffer.data_ptr() % 16 else buffer
+
     def launch(self, launch: Launch) -> None:
         with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
             launch.kernel[(launch.programs,)](

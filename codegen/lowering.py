@@ -15,6 +15,9 @@ class _InductorRunner(Runner):
     def empty(self, shape: Sequence[Size], dtype: torch.dtype) -> Buffer:
         return lowering.empty(shape, dtype, self.device)
 
+    def _align(self, buffer: Buffer) -> Buffer:
+        return lowering.aligned(buffer)
+
     def launch(self, launch: Launch) -> None:
         warps = [launch.warps]
         if lowering.is_autotuning():

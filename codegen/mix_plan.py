@@ -13,10 +13,9 @@ def mix_forward(run: Runner, sources: Sequence[Buffer], weights: Buffer) -> list
     """`weights` is [..., reads, sources]. The sources have one dtype."""
     tokens, width = rows_and_width(sources[0])
     reads = int(weights.shape[-2])
-    tile_reads = power_of_two(reads)
-    tile_columns = min(max(4096 // tile_reads, 256), 512, power_of_two(width))
+    tile_reads = min(power_of_two(reads), 16)
+    tile_columns = min(4096 // tile_reads, 512, power_of_two(width))
     chunks = -(-width // tile_columns)
-    warps = max(tile_reads * tile_columns // 4096, 1)
     settings = dict(width=width, reads=reads, tile_reads=tile_reads, tile_columns=tile_columns, chunks=chunks)
 
     fars: list[Buffer] = []
@@ -25,9 +24,7 @@ def mix_forward(run: Runner, sources: Sequence[Buffer], weights: Buffer) -> list
         so_far, fars = fars, [run.like(sources[0]) for _ in range(reads)]
         arguments = numbered("source", batch) | numbered("so_far", so_far) | numbered("far", fars)
         arguments |= dict(weights=weights, first_source=first, all_sources=len(sources))
-        run.launch(
-            Launch("mix_forward", tokens * chunks, arguments, settings | dict(sources=len(batch)), warps)
-        )
+        run.launch(Launch("mix_forward", tokens * chunks, arguments, settings | dict(sources=len(batch)), 1))
     return fars
 
 
@@ -41,6 +38,7 @@ def mix_backward(
     """Gives the gradients of the sources, each added to `d_later`, and of the weights."""
     tokens, width = rows_and_width(sources[0])
     reads, itemsize = len(d_fars), sources[0].dtype.itemsize
+    sources, d_fars, d_later = run.aligned(sources), run.aligned(d_fars), run.aligned(d_later)
     d_sources, d_weights = [run.like(source) for source in sources], run.like(weights)
 
     for first in range(0, len(sources), SOURCES_PER_LAUNCH):

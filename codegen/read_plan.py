@@ -77,6 +77,11 @@ def read_forward(
     return summed, raw, normed, stats
 
 
+def resident_sources(width: int) -> int:
+    """How many sources the backward kernel holds in registers. It loads any more a second time."""
+    return 6 if width <= 2048 else 2 if width <= 4096 else 1
+
+
 def read_backward(
     run: Runner,
     sources: Sequence[Buffer],
@@ -109,7 +114,7 @@ def read_backward(
 
     warps = min(max(block // 256, 1), RESIDENT_WARPS)
     columns = max(block // (32 * warps), 1)
-    batches = _batches(len(sources), 32 // columns)
+    batches = _batches(len(sources), resident_sources(width))
     programs = min(run.expected(tokens), run.processors * RESIDENT_WARPS // warps)
     totals = present(**d_parameters)
     shares = {f"{name}_share": run.empty([programs, width], torch.float32) for name in totals}

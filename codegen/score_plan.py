@@ -32,7 +32,7 @@ def score_forward(
         eps=eps,
         half=itemsize == 2,
         tile_tokens=tile_tokens,
-        tile_columns=(256 if reads * len(terms) <= 64 else 128) // itemsize,
+        tile_columns=(256 if reads * len(terms) * itemsize <= 128 else 128) // itemsize,
     )
     programs = len(sources) * run.ceil_div(tokens, tile_tokens)
     run.launch(Launch("score_forward", programs, arguments, settings, warps=4, stages=3))

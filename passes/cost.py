@@ -1,21 +1,30 @@
 """The cost model: which reads share a far pass. It counts bytes moved and kernels launched."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+
+from torch import Tensor
+
+from attnres_fx.codegen.launch import MANY_TOKENS
+from attnres_fx.codegen.read_plan import resident_sources
+from attnres_fx.internals.inductor import static_size
 
 SCHEDULES = ("auto", "direct", "two_phase")
 
 MOST_NEAR = 32  # sources that one read kernel takes
-MOST_GROUP = 32  # reads that one far kernel serves
+MOST_READS = 32  # that one far pass serves
+MOST_RECOMPUTED_READS = 8  # their mixes, and the gradients of those, are alive at once
 DECODE_TOKENS = 64  # up to here, no saving in bytes is worth another launch
 LAUNCH_BYTES = 7.5e6  # an H100 moves this much in the 2.5 us that a launch takes
 CPU_LAUNCH_BYTES = 1e5
+FLOPS_PER_BYTE = 200  # an H100's matmul rate over its bandwidth
+_PROHIBITIVE = 1e6
 
 
 @dataclass(frozen=True)
 class Group:
-    """The reads from `start` up to `stop`. `far` has a bit set for each far source; with none they are direct."""
+    """The reads from `start` up to `stop`. `far` has a bit for each far source; a direct read has none."""
 
     start: int
     stop: int
@@ -24,53 +33,61 @@ class Group:
 
 @dataclass(frozen=True)
 class Prices:
-    """Costs in vectors: one stream-wide row for every token, loaded or stored."""
+    """Costs in vectors. A vector is one stream-wide row for every token, loaded or stored."""
 
-    training: bool
+    source: float  # for each kernel that takes it
+    mix: float
     launch: float
-    free_mixes: bool = False
+    resident: int = MOST_NEAR
+    most_reads: int = MOST_READS
 
-    def near(self, sources: int) -> float:
-        """Load the source; for its gradient, load it again, load the gradient so far and store the sum."""
-        return sources * (4 if self.training else 1)
+    def read(self, near: int) -> float:
+        reloaded = 2 * near if near > self.resident else 0
+        return near * self.source + reloaded + _PROHIBITIVE**2 * max(near - MOST_NEAR, 0)
 
-    def far(self, sources: int, reads: int, unscored: int) -> float:
-        """A source costs the far kernel and the score kernel what it would cost one read."""
-        mixes = 0 if self.free_mixes else reads * (5 if self.training else 2)
-        launches = (3 if unscored else 2) * (3 if self.training else 1)
-        return self.near(sources + unscored) + mixes + launches * self.launch
+    def far_pass(self, sources: int, reads: int, unscored: int) -> float:
+        return (sources + unscored) * self.source + reads * self.mix + (3 if unscored else 2) * self.launch
 
 
-def prices_for(schedule: str, tokens: int, row_bytes: int, on_cpu: bool, training: bool) -> Prices:
+def prices_for(stream: Tensor, schedule: str, recompute: bool) -> Prices:
+    tokens, width, training = _expected_tokens(stream), int(stream.shape[-1]), stream.requires_grad
+    launch = (CPU_LAUNCH_BYTES if stream.is_cpu else LAUNCH_BYTES) / (tokens * width * stream.dtype.itemsize)
     if schedule == "two_phase":
-        return Prices(training, launch=0, free_mixes=True)
+        return Prices(source=1, mix=0, launch=0)
     if schedule == "direct" or (tokens <= DECODE_TOKENS and not training):
-        return Prices(training, launch=1e6)
-    return Prices(training, launch=(CPU_LAUNCH_BYTES if on_cpu else LAUNCH_BYTES) / (tokens * row_bytes))
+        return Prices(source=1, mix=2, launch=_PROHIBITIVE)
+    if not training:
+        return Prices(source=1, mix=2, launch=launch)
+    # Backward loads a source again, loads its gradient so far and stores the sum.
+    # It loads a mix again, and stores and loads the mix's gradient.
+    most_reads = MOST_RECOMPUTED_READS if recompute else MOST_READS
+    return Prices(4, 5 + recompute, 3 * launch, resident_sources(width), most_reads)
 
 
-def choose_groups(counts: Sequence[int], settled: Sequence[int], prices: Prices) -> list[Group]:
+def _expected_tokens(stream: Tensor) -> int:
+    """A symbolic count stands for many tokens, unless it is a batch of sequences of length one."""
+    sizes = list(map(static_size, stream.shape[:-1]))
+    if None in sizes and not (len(sizes) > 1 and sizes[-1] == 1):
+        return MANY_TOKENS
+    return math.prod(size or 1 for size in sizes)
+
+
+def recomputing_is_cheap(stream: Tensor, reads: int, weights: int) -> bool:
+    """Whether making the mixes again adds under 1% to a training step over this many matrix weights."""
+    extra_bytes = 1.5 * reads * int(stream.shape[-1]) * stream.dtype.itemsize
+    return extra_bytes * FLOPS_PER_BYTE < 0.01 * 6 * weights
+
+
+def choose_groups(counts: Sequence[int], shareable: Sequence[int], prices: Prices) -> list[Group]:
     """The cheapest split of a chain's reads into groups.
 
-    Read i has `counts[i]` sources, and `settled[i]` has a bit set for each that a far pass may take.
+    Read i has `counts[i]` sources, and `shareable[i]` has a bit for each that a far pass may take.
     """
     # For each prefix of the reads: its least cost, its last group, and the sources scored so far.
     best = [(0.0, Group(0, 0, 0), 0)] + [(math.inf, Group(0, 0, 0), 0)] * len(counts)
     for start in range(len(counts)):
         spent, _, scored = best[start]
-        offers = [(prices.near(counts[start]) + _crowding(counts[start]), Group(start, start + 1, 0))]
-        far, sources, most = -1, 0, 0
-        for stop in range(start + 1, min(start + MOST_GROUP, len(counts)) + 1):
-            far &= settled[stop - 1]
-            sources, most = sources + counts[stop - 1], max(most, counts[stop - 1])
-            shared, reads = far.bit_count(), stop - start
-            if not shared:
-                break
-            cost = prices.far(shared, reads, (far & ~scored).bit_count()) + prices.near(
-                sources - reads * shared
-            )
-            offers.append((cost + _crowding(most - shared), Group(start, stop, far)))
-        for cost, group in offers:
+        for cost, group in _offers(start, counts, shareable, scored, prices):
             if spent + cost < best[group.stop][0]:
                 best[group.stop] = spent + cost, group, scored | group.far
     groups = [best[-1][1]]
@@ -79,5 +96,15 @@ def choose_groups(counts: Sequence[int], settled: Sequence[int], prices: Prices)
     return groups[::-1]
 
 
-def _crowding(near: int) -> float:
-    return 1e9 * max(near - MOST_NEAR, 0)
+def _offers(
+    start: int, counts: Sequence[int], shareable: Sequence[int], scored: int, prices: Prices
+) -> Iterator[tuple[float, Group]]:
+    """The groups that could begin at `start`, each with its cost."""
+    yield prices.read(counts[start]), Group(start, start + 1, 0)
+    far = shareable[start]
+    for stop in range(start + 1, min(start + prices.most_reads, len(counts)) + 1):
+        if not (far := far & shareable[stop - 1]):
+            return
+        reads = sum(prices.read(count - far.bit_count()) for count in counts[start:stop])
+        far_pass = prices.far_pass(far.bit_count(), stop - start, (far & ~scored).bit_count())
+        yield reads + far_pass, Group(start, stop, far)

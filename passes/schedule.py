@@ -1,6 +1,5 @@
 """The two-phase schedule: reads that share finished sources load them once, in a far pass."""
 
-import math
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -10,13 +9,14 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from attnres_fx.codegen.launch import MANY_TOKENS, power_of_two
+from attnres_fx.codegen.launch import power_of_two
 from attnres_fx.codegen.mix_plan import SOURCES_PER_LAUNCH
 from attnres_fx.codegen.score_plan import LEAST_READS, MOST_READS
 from attnres_fx.codegen.steps import far_mix, far_softmax, fused_read, score_sources, stack_directions
-from attnres_fx.internals.inductor import recompute_in, region_of
-from attnres_fx.passes.cost import choose_groups, prices_for
+from attnres_fx.internals.inductor import memory_budget, recompute_in, region_of, static_size
+from attnres_fx.passes.cost import Prices, choose_groups, prices_for, recomputing_is_cheap
 from attnres_fx.passes.fuse import item, value_of
+from attnres_fx.passes.graph import tensor_of
 from attnres_fx.passes.motion import Motion, hoist
 
 SOURCES, ADDENDS, FAR, FAR_LSE, QUERY, GAIN = range(6)  # arguments of `fused_read`
@@ -37,13 +37,24 @@ class _Group:
         return self.row + len(self.reads)
 
 
-def schedule(graph: Graph, kind: str = "auto", recompute: bool = False) -> None:
-    """Give far passes to the `fused_read` steps that gain from them. `recompute` keeps no mix for backward."""
+def schedule(graph: Graph, kind: str = "auto", recompute: bool | None = None) -> None:
+    """Give far passes to the `fused_read` steps that gain from them.
+
+    With `recompute` the backward pass makes the far mixes again and none is saved.
+    """
     motion = Motion(graph)
     for reads in _chains(graph, motion):
-        groups = _groups(reads, motion, kind)
-        if groups:
-            _emit(groups, recompute)
+        checkpointed = any(region_of(read) is not None for read in reads)
+        lean = checkpointed or (_should_recompute(graph, reads) if recompute is None else recompute)
+        if groups := _groups(reads, motion, prices_for(reads[-1].meta["stream"], kind, lean)):
+            _emit(groups, lean, checkpointed)
+
+
+def _should_recompute(graph: Graph, reads: list[Node]) -> bool:
+    inputs = map(tensor_of, graph.find_nodes(op="placeholder"))
+    matrices = [value for value in inputs if isinstance(value, torch.nn.Parameter) and value.ndim == 2]
+    weights = sum(static_size(matrix.numel()) or 0 for matrix in matrices)
+    return memory_budget() < 1 or recomputing_is_cheap(reads[-1].meta["stream"], len(reads), weights)
 
 
 def _sources(read: Node) -> list[Node]:
@@ -72,17 +83,9 @@ def _chains(graph: Graph, motion: Motion) -> Iterator[list[Node]]:
     yield from chains.values()
 
 
-def expected_tokens(stream: torch.Tensor) -> int:
-    """A symbolic count stands for many tokens, unless it is a batch of sequences of length one."""
-    sizes = [size if isinstance(size, int) else size.node.maybe_as_int() for size in stream.shape[:-1]]
-    if len(sizes) > 1 and sizes[-1] == 1:
-        return math.prod(size or 1 for size in sizes)
-    return MANY_TOKENS if None in sizes else math.prod(sizes)
-
-
-def _groups(reads: list[Node], motion: Motion, kind: str) -> list[_Group]:
+def _groups(reads: list[Node], motion: Motion, prices: Prices) -> list[_Group]:
     bits: dict[Node, int] = {}
-    counts, settled = [], []
+    counts, shareable = [], []
     for read in reads:
         sources = _sources(read)
         for source in sources:
@@ -91,13 +94,10 @@ def _groups(reads: list[Node], motion: Motion, kind: str) -> list[_Group]:
         # The read kernel needs a near source: the sum it makes, or else the newest.
         near = None if read.args[ADDENDS] else max(sources)
         counts.append(len(sources) + (near is None))
-        settled.append(sum(bits[source] for source in {*sources} - {near}))
+        shareable.append(sum(bits[source] for source in {*sources} - {near}))
 
-    stream = reads[-1].meta["stream"]
-    row_bytes = int(stream.shape[-1]) * stream.dtype.itemsize
-    prices = prices_for(kind, expected_tokens(stream), row_bytes, stream.is_cpu, stream.requires_grad)
     groups: list[_Group] = []
-    for group in choose_groups(counts, settled, prices):
+    for group in choose_groups(counts, shareable, prices):
         if group.far:
             far = [
                 source for source in dict.fromkeys(_sources(reads[group.start])) if bits[source] & group.far
@@ -132,10 +132,10 @@ def _step(before: Node, function: Callable[..., Any], *args: Any, **kwargs: Any)
     return step
 
 
-def _emit(groups: list[_Group], recompute: bool) -> None:
+def _emit(groups: list[_Group], recompute: bool, checkpointed: bool) -> None:
     reads = [read for group in groups for read in group.reads]
     first, dtype = reads[0], reads[0].meta["stream"].dtype
-    triton, checkpointed = first.kwargs["triton"], any(region_of(read) is not None for read in reads)
+    triton = first.kwargs["triton"]
     windows = list(_windows(groups))
     padding = max(0, *(rows - served[-1].end for _, served, rows in windows))
 
@@ -159,7 +159,7 @@ def _emit(groups: list[_Group], recompute: bool) -> None:
         for group in served:
             group.scores.append((sources, scores, group.row - start))
     for group in groups:
-        _emit_far_pass(group, stack, recompute or checkpointed)
+        _emit_far_pass(group, stack, recompute)
 
 
 def _emit_far_pass(group: _Group, stack: Node, recompute: bool) -> None:

@@ -64,6 +64,11 @@ def fake_inputs(module: GraphModule) -> Iterator[list[Any]]:
         ]
 
 
+def static_size(size: Any) -> int | None:
+    """The size, if it is the same for every input. Adds no guard."""
+    return size if isinstance(size, int) else size.node.maybe_as_int()
+
+
 def memory_budget() -> float:
     from torch._functorch import config
 

@@ -45,6 +45,10 @@ def contiguous(arguments: Any) -> Any:
     return tree_map_only(ir.TensorBox, _contiguous, arguments)
 
 
+def aligned(buffer: ir.TensorBox) -> ir.TensorBox:
+    return _contiguous(ir.ExternKernel.copy_input(buffer)) if ir.is_unaligned(buffer) else buffer
+
+
 def realize(value: ir.TensorBox) -> ir.TensorBox:
     value.realize()
     return value
