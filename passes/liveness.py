@@ -69,9 +69,9 @@ class Liveness:
         self.nodes: list[Node] = list(module.graph.nodes)
         # A read of the embedding alone, which hand-written models start with, follows no write.
         self.reads = [node for node in self.nodes if node.target is READ and len(sources_of(node)) > 1]
-        # Each source with its place in a read: 0 for the embedding, then the number of its block.
+        # For each source, its chain's embedding and its place in a read: 0, or the number of its block.
         self.sources = {
-            _before_reformats(source): place
+            _before_reformats(source): (_before_reformats(sources_of(read)[0]), place)
             for read in self.reads
             for place, source in enumerate(sources_of(read))
         }
@@ -108,18 +108,20 @@ class Liveness:
 
     def obstacles(self) -> dict[int, str]:
         """The cuts that cannot be made, each with its reason."""
+        weights = {node for node in self.nodes if node.op == "placeholder" and node not in self.inputs}
+        changing = self.last_write.keys() & set(map(storage_of, weights))
         found = {}
         for node in self.nodes:
-            used = self.uses[node]
-            if node in self.last_use:
-                first, last = self.segment[node], self.last_use[node]
-                if is_static(node):
-                    last = min(last, self.last_write.get(storage_of(node), first))
-                reason = "is later changed in place" if is_static(node) else "has no fixed shape"
-            elif node.op == "placeholder" and used and storage_of(node) in self.last_write:
-                first, last, reason = min(used), max(used), "is changed in place and used on both sides"
-            else:
+            storage, used = storage_of(node), self.uses[node]
+            if not used or (node not in self.last_use and node not in weights):
                 continue
+            first, last = min(used) if node in weights else self.segment[node], max(used)
+            if not is_static(node):
+                reason = "has no fixed shape"
+            elif storage in changing:
+                reason = "is a buffer that is changed in place and used on both sides"
+            else:
+                last, reason = min(last, self.last_write.get(storage, first)), "is changed in place later"
             found |= dict.fromkeys(range(first + 1, last + 1), f"`{node.name}` {reason}")
         return found
 

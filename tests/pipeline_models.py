@@ -18,6 +18,7 @@ from tests import reference
 
 VOCAB, WIDTH, TOKENS, BATCH = 11, 16, 6, 2
 STREAM_BYTES = BATCH * TOKENS * WIDTH * 8
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 class Sublayer(nn.Module):
@@ -96,7 +97,7 @@ def assert_gradients_match(modules, whole, tolerance=1e-10):
 
 
 def join(rank, ranks, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     address, timeout = (Path(folder) / "rendezvous").as_uri(), datetime.timedelta(seconds=300)
     dist.init_process_group("gloo", address, timeout, ranks, rank)
 

@@ -1,12 +1,16 @@
 """Pipelines on 2 and 4 processes over gloo, against the same model in one process."""
 
-import contextlib
 import gc
-from unittest import mock
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -16,8 +20,11 @@ from torch.nn.parallel import DistributedDataParallel
 import attnres_fx
 from attnres_fx.errors import PipelineError
 from attnres_fx.pipeline import partition
+from bench import pipeline as bench
+from tests.chains import Passes
 from tests.pipeline_models import (
     BATCH,
+    LOOPBACK,
     STREAM_BYTES,
     TOKENS,
     Net,
@@ -66,25 +73,12 @@ def train_both(schedule, stages, whole, microbatches, steps=3, tolerance=1e-10, 
             optimizer.zero_grad()
 
 
-@contextlib.contextmanager
-def bytes_sent():
-    """Counts, by receiving rank, what this process hands to the backend."""
-    counts, send = torch.zeros(dist.get_world_size(), dtype=torch.long), dist.ProcessGroup.send
-
-    def counting(group, tensors, peer, tag):
-        counts[peer] += sum(tensor.nbytes for tensor in tensors)
-        return send(group, tensors, peer, tag)
-
-    with mock.patch.object(dist.ProcessGroup, "send", counting):
-        yield counts
-
-
 def assert_wire_matches(plan, schedule, stages, microbatches, **inputs):
     expected = torch.zeros(dist.get_world_size(), dist.get_world_size(), dtype=torch.long)
     for edge, (sender, receiver) in enumerate(zip(plan.ranks, plan.ranks[1:], strict=False)):
         expected[sender, receiver] += microbatches * plan.bytes[edge]
         expected[receiver, sender] += microbatches * plan.backward_bytes[edge]
-    with bytes_sent() as counts:
+    with bench.bytes_sent() as counts:
         step(schedule.step, stages, tokens(microbatches), tokens(microbatches), **inputs)
     assert counts.tolist() == expected[dist.get_rank()].tolist()
 
@@ -232,6 +226,23 @@ def test_data_parallelism_on_a_2_by_2_mesh(wrapper):
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
+    assert set(modules[0].parameters()) <= set(model.parameters())  # and no unsharded copy beside them
+
+
+@on_ranks(2)
+def test_checkpointed_stages_are_fused_and_sharded():
+    model, whole = twins(8, 3)
+    stages = partition(model, tokens(), ranks=2, stages_per_rank=2, checkpoint=True).stages(
+        dist.get_rank(), "cpu"
+    )
+    backend = Passes(then="aot_eager", schedule="two_phase")
+    mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("pp", "dp"))
+    for stage in stages:
+        fully_shard(stage.submod, mesh=mesh["dp"]).compile(backend=backend)
+    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
+        train_both(schedule_of("Interleaved1F1B", stages, 4), stages, whole, 4, steps=2)
+    assert len(backend.graphs) == 2
+    assert all("fused_read" in graph.code for graph in backend.graphs)
 
 
 @on_ranks(2)
@@ -266,7 +277,7 @@ def test_a_checkpointed_llama_with_padding_and_positions():
     }
     example = {"input_ids": tokens(), **{name: tensor[:BATCH] for name, tensor in inputs.items()}}
     plan = partition(model, example, ranks=2, stages_per_rank=2, cuts=[1, "model.layers.2", 7])
-    assert plan.bytes == [2 * STREAM_BYTES + 2 * BATCH * TOKENS * 8, 2 * STREAM_BYTES, 3 * STREAM_BYTES]
+    assert plan.bytes == [2 * STREAM_BYTES + 2 * BATCH * TOKENS * 8, 2 * STREAM_BYTES, 2 * STREAM_BYTES]
     stages = plan.stages(dist.get_rank(), "cpu")
     # Llama computes its norms in fp32.
     train_both(schedule_of("Interleaved1F1B", stages, 4), stages, whole, 4, tolerance=1e-4, **inputs)
@@ -299,3 +310,28 @@ def test_a_schedule_or_a_peer_that_does_not_fit_the_plan_is_refused_on_every_ran
         stages = plan.stages(rank, "cpu")
         with pytest.raises(PipelineError, match=message):
             step(schedule_of(name, stages, 4).step, stages, tokens(4), tokens(4))
+
+
+@on_ranks(2)
+def test_the_benchmark_counts_the_bytes_of_each_arm():
+    shape = bench.Shape(writes=8, block_size=2, width=8, tokens=4, vocab=8)
+    rows = bench.measure_steps(shape, stages_per_rank=2, microbatches=2, repeats=1, compile=False)
+    stream = 2 * 2 * shape.tokens * shape.width * 4  # both ways, for two microbatches
+    assert [row["bytes a step"] for row in rows] == [3 * stream, 9 * stream, 4 * stream]
+
+
+def test_the_example_learns_under_torchrun_and_saves_a_whole_model(tmp_path):
+    example = Path(__file__).parents[1] / "examples" / "pipeline_llama.py"
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    options = ["--size=tiny", "--steps=12", "--device=cpu", f"--save={tmp_path}"]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": LOOPBACK}
+    done = subprocess.run(
+        [*launch, example, *options], env=environment, capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stderr
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", done.stdout)]
+    assert len(losses) == 12 and losses[-1] < losses[0] - 0.5
+    saved = {name: tensor for path in tmp_path.iterdir() for name, tensor in load_file(path).items()}
+    assert saved.keys() == attnres_fx.apply(llama()).state_dict().keys()
+    assert torch.equal(saved["lm_head.weight"], saved["model.embed_tokens.weight"])

@@ -139,7 +139,7 @@ def _export(function: _Function, tensors: tuple[Tensor, ...]) -> ExportedProgram
 
 
 def _simplify(program: ExportedProgram) -> GraphModule:
-    """Turns constants back into attributes, and drops the casts and checks that do nothing."""
+    """Turns constants back into attributes, and drops the casts, dropouts and checks that do nothing."""
     module, graph = program.graph_module, program.graph
     constants = program.graph_signature.inputs_to_lifted_tensor_constants
     first_call = graph.find_nodes(op="placeholder")[-1].next
@@ -159,7 +159,7 @@ def _simplify(program: ExportedProgram) -> GraphModule:
             graph.erase_node(node)
         elif node.target is METADATA_CHECK:
             graph.erase_node(node)
-        elif op_name(node) == "to" and storage_of(node) is storage_of(node.args[0]):
+        elif op_name(node) in ("to", "dropout") and storage_of(node) is storage_of(node.args[0]):
             node.replace_all_uses_with(node.args[0])
             graph.erase_node(node)
     return module

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from attnres_fx.internals.export import version
-from attnres_fx.pipeline.weights import aliases_of, slots_of
+from attnres_fx.pipeline.weights import replace_weights, slots_of
 
 _BLANK_VERSION = "attnres_blank_version"
 
@@ -18,13 +18,12 @@ def materialise(
     model: nn.Module, names: Collection[str], device: torch.device, initial: Mapping[str, float]
 ) -> None:
     """Changes the model's named weights in place, and leaves the others where they are."""
-    slots, aliases = slots_of(model), aliases_of(model)
+    slots = slots_of(model)
     if absent := [name for name in names if slots[name].tensor.is_meta]:
-        for name, tensor in _initialised(model, absent, device).items():
-            if name in initial:
-                tensor.fill_(initial[name])
-            for alias in aliases[name]:
-                setattr(slots[alias].module, slots[alias].attribute, tensor)
+        tensors = _initialised(model, absent, device)
+        for name in tensors.keys() & initial.keys():
+            tensors[name].fill_(initial[name])
+        replace_weights(model, tensors)
     for name in names:
         slots[name].tensor.data = slots[name].tensor.to(device)
 
@@ -51,18 +50,20 @@ def _initialised(model: nn.Module, names: Collection[str], device: torch.device)
     wanted = {tensors[name] for name in names}
     stand_ins = {id(old): _blank(old, device if old in wanted else "meta") for old in set(tensors.values())}
     skeleton = copy.deepcopy(model, stand_ins)
-    with torch.random.fork_rng():
-        _reset(skeleton, "", torch.initial_seed(), None)
+    accelerators = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(accelerators, device_type=device.type):
+        _reset(skeleton, str(torch.initial_seed()), device, None)
     slots = slots_of(skeleton)
     return {name: slots[name].tensor for name in names}
 
 
-def _reset(module: nn.Module, name: str, seed: int, init_weights: Callable[[nn.Module], None] | None) -> None:
+def _reset(module: nn.Module, name: str, device: torch.device, init_weights: Callable | None) -> None:
     init_weights = getattr(module, "_init_weights", init_weights)  # the convention of Hugging Face and timm
     for child_name, child in module.named_children():
-        _reset(child, f"{name}.{child_name}", seed, init_weights)
+        _reset(child, f"{name}.{child_name}", device, init_weights)
     # Seeded by name, a layer starts the same in every layout, and unlike the layers of other ranks.
-    torch.manual_seed(zlib.crc32(f"{seed}{name}".encode()))
+    seed = torch.default_generator.manual_seed if device.type == "cpu" else torch.manual_seed
+    seed(zlib.crc32(name.encode()))
     for method in ("reset_parameters", "_reset_parameters"):
         if hasattr(module, method):
             getattr(module, method)()

@@ -208,11 +208,9 @@ class Plan:
             return list(self._program.microbatch.tensors)[liveness.inputs.index(node)]
         if node not in liveness.sources:
             return f"{node.name} {list(node.meta['val'].shape)}"
-        place = liveness.sources[node]
-        if place == 0:
-            return "embedding"
-        finished = {other: source for source, other in liveness.sources.items()}[place]
-        return f"block {place}" if node is finished else "running sum"
+        _, block = place = liveness.sources[node]
+        final = {other: source for source, other in liveness.sources.items()}[place]
+        return "embedding" if block == 0 else f"block {block}" if node is final else "running sum"
 
 
 def _bytes(nodes: Iterable[Node]) -> int:

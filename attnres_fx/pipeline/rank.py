@@ -17,6 +17,7 @@ from attnres_fx.pipeline.materialise import is_blank
 from attnres_fx.pipeline.module import StageModule
 from attnres_fx.pipeline.program import Program
 from attnres_fx.pipeline.ties import Tie, Ties, local
+from attnres_fx.pipeline.weights import replace_weights
 
 
 class Rank:
@@ -90,6 +91,9 @@ class Rank:
             self._ties.share_values()
             self._ties.begin_step(has_backward=False)
             self._check_weights()
+            # FSDP gives a stage new, sharded parameters. The model must not keep the whole ones alive.
+            for module in reversed(list(self.modules.values())):
+                replace_weights(self._program.model, dict(module.named_parameters()))
             self._connected = True
 
     def _check_agreement(self) -> None:

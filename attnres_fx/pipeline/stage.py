@@ -1,6 +1,7 @@
 """The stage that torch's schedules drive. It keeps a cache where torch's own keeps buffers."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -27,7 +28,7 @@ class Stage(UnbufferedStage):
         self._outgoing: dict[int, list[Tensor]] = rank.table()
         self._returned: dict[int, list[Tensor]] = rank.table()
         self._returning: dict[int, list[Tensor]] = rank.table()
-        self._unreached: dict[int, bool] = rank.table()
+        self._unreached: dict[int, object] = rank.table()
 
     @property
     def _graph(self) -> StageGraph:
@@ -95,7 +96,7 @@ class Stage(UnbufferedStage):
             if outputs:
                 roots = {"stage_output": outputs, "output_grads": gradients, "input_values": []}
                 self.backward_maybe_with_nosync("full", roots, last_backward=self._backwards == self.chunks)
-            if self._unreached.pop(microbatch, False):
+            if microbatch in self._unreached:
                 raise PipelineError(
                     "The loss does not come from this step's output. If an earlier step failed, the "
                     "schedule still holds its losses: build a new schedule from the same stages."
@@ -140,18 +141,28 @@ class Stage(UnbufferedStage):
             self._made[microbatch] = made
 
     def _hand_over(self, microbatch: int, outputs: Sequence[Tensor], save: bool) -> Tensor | Sequence[Tensor]:
-        def reached(gradient: Tensor) -> None:
-            self._unreached.pop(microbatch, None)
-
         outputs = tuple(output.view_as(output) for output in outputs)  # one may be a leaf of the cache
-        for output in outputs:
-            if output.requires_grad and self.has_backward:
-                self._unreached[microbatch] = True
-                output.register_hook(reached)
+        if differentiable := [output for output in outputs if output.requires_grad]:
+            self._await_gradient(microbatch, differentiable)
         if save:  # a schedule concatenates these, which it cannot do with scalars
             saved = tuple(torch.atleast_1d(output.detach()) for output in outputs)
             self.output_chunks.append(saved[0] if len(saved) == 1 else saved)
         return outputs[0] if len(outputs) == 1 else outputs
+
+    def _await_gradient(self, microbatch: int, outputs: Sequence[Tensor]) -> None:
+        """No stage sees `loss_fn` fail. It shows in outputs that die without a gradient."""
+        self._unreached[microbatch] = ticket = object()
+
+        def reached(gradient: Tensor) -> None:
+            self._unreached.pop(microbatch, None)
+
+        def dropped() -> None:
+            if self._unreached.get(microbatch) is ticket:
+                self._rank.free()
+
+        for output in outputs:
+            output.register_hook(reached)
+        weakref.finalize(reached, dropped)
 
     def _gradients_of_made(self, microbatch: int) -> tuple[list[Any], list[Any]]:
         graph = self._graph

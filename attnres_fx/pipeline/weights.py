@@ -43,6 +43,14 @@ def aliases_of(model: nn.Module) -> dict[str, list[str]]:
     return {name: names for names in groups.values() for name in names}
 
 
+def replace_weights(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """Tied weights stay tied."""
+    slots, aliases = slots_of(model), aliases_of(model)
+    for name, tensor in tensors.items():
+        for alias in aliases[name]:
+            setattr(slots[alias].module, slots[alias].attribute, tensor)
+
+
 def share_out(aliases: Mapping[str, list[str]], used: Sequence[Collection[str]]) -> list[list[str]]:
     """The names on each stage. An unused one joins its alias or its neighbour, so none is lost in saving."""
     shares: list[list[str]] = [[] for _ in used]
