@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from attnres_fx.errors import NotAppliedError
+from attnres_fx.errors import AlreadyAppliedError, NotAppliedError, OptionError
 from attnres_fx.options import Options
 from attnres_fx.rules import AttnRes, Rule
 
@@ -24,6 +24,15 @@ class Applied:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Applied, (self.options, list(self._parts))
+
+
+def check_rewritable(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise OptionError(f"The model is a {type(model).__name__}. Pass an instance of torch.nn.Module.")
+    if named_rules(model):
+        raise AlreadyAppliedError(
+            f"{type(model).__name__} is rewritten already. For other options, rewrite a fresh copy of the model."
+        )
 
 
 def options_of(model: nn.Module) -> Options | None:

@@ -1,5 +1,6 @@
 """Find the residual chains of an FX graph, from dataflow alone."""
 
+import operator
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -27,7 +28,18 @@ class Chain:
     @property
     def width(self) -> int | None:
         stream = tensor_of(self.writes[0][0].skip)
-        return None if stream is None else int(stream.shape[-1])
+        if stream is not None:
+            return int(stream.shape[-1])
+        # Without shapes, go by the weights of the norm or linear layer that reads the stream.
+        for reader in self.flow.readers(self.writes[0][-1].add):
+            if (submodule := self.flow.submodule(reader)) is not None:
+                return next((weight.shape[-1] for weight in submodule.parameters()), None)
+        inside = self.flow.between(self.writes[0][-1].add, self.writes[1][-1].add)
+        names = [
+            str(node.target) for op in sorted(inside) for node in op.all_input_nodes if node.op == "get_attr"
+        ]
+        first = operator.attrgetter(names[0])(self.flow.module) if names else None
+        return first.shape[0] if first is not None and first.dim() == 1 else None
 
 
 def find_chains(module: GraphModule) -> list[Chain]:
@@ -39,6 +51,12 @@ def find_chains(module: GraphModule) -> list[Chain]:
         Chain(writes, find_obstacle(flow, run), flow) for run in runs if len(writes := _group(flow, run)) > 1
     ]
     return sorted(_outermost(flow, chains), key=lambda chain: flow.order[chain.writes[0][0].add])
+
+
+def has_write(module: GraphModule) -> bool:
+    flow = Dataflow(module)
+    links = [link for link in find_links(flow).values() if link.branch_input and not link.on_stream]
+    return any(flow.has_weights(node) for link in links for node in flow.between(link.source, link.add))
 
 
 def _paths(flow: Dataflow, links: dict[Node, Link]) -> list[list[Link]]:

@@ -1,7 +1,9 @@
 """Private names of eager torch and of Dynamo that following a live model needs."""
 
+import sys
 from collections.abc import Callable
-from typing import Any
+from types import FrameType
+from typing import Any, TypeVar
 
 import torch
 import torch.utils.checkpoint
@@ -9,6 +11,11 @@ from torch import Tensor
 from torch._C._dynamo import eval_frame
 
 from attnres_fx.errors import StreamError
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_CHAIN_RUNNERS = ("live.plant", "live.checkpointing")
+_GRAPH_RUNNERS = ("torch.fx.", "torch._inductor.", "torch._functorch._aot_autograd.")
 
 
 def function_modes() -> list[Any]:
@@ -31,6 +38,24 @@ def require_equal(tensor: Tensor, expected: Tensor, message: str) -> None:
         torch._assert_async(equal, message)
     elif not equal:
         raise StreamError(message)
+
+
+def in_compiled_graph() -> bool:
+    """Whether a graph made the current call. A mode sees its ops again, having seen them while it was traced."""
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not (module := frame.f_globals.get("__name__", "")).endswith(_CHAIN_RUNNERS):
+        if module.startswith(_GRAPH_RUNNERS):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def constant_under_dynamo(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without importing Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def never_compile_alone(function: Callable[..., Any]) -> None:

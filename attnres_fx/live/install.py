@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from attnres_fx.applied import Applied, named_rules
-from attnres_fx.errors import AlreadyAppliedError, ChainError, OptionError
+from attnres_fx.applied import Applied, check_rewritable
+from attnres_fx.errors import ChainError, OptionError
 from attnres_fx.live.casting import Casting, cast, roles
 from attnres_fx.live.plant import plant
 from attnres_fx.live.script import Entry, Layer
@@ -29,15 +29,6 @@ class Analysis:
     plans: list[ChainPlan]
     castings: list[Casting]  # one for each plan
     repeated: set[int]  # the chains that one call of their owner runs more than once
-
-
-def check_rewritable(model: nn.Module) -> None:
-    if not isinstance(model, nn.Module):
-        raise OptionError(f"The model is a {type(model).__name__}. Pass an instance of torch.nn.Module.")
-    if named_rules(model):
-        raise AlreadyAppliedError(
-            f"{type(model).__name__} is rewritten already. For other options, rewrite a fresh copy of the model."
-        )
 
 
 def analyse(model: nn.Module, example_inputs: ExampleInputs, options: Options) -> Analysis:

@@ -24,12 +24,18 @@ def plant(module: nn.Module, roles: Sequence[Entry | Layer]) -> None:
     methods = frozenset(entry.method for entry in entries) | ({"forward"} if layers else frozenset())
     original = type(module).forward
     vars(module).update(_attnres_entries=tuple(entries), _attnres_layers=layers)
-    module.__class__ = _subclass(type(module), methods)
+    module.__class__ = _subclass(vars(type(module)).get("_attnres_base", type(module)), methods)
     # Wrappers such as accelerate's hooks keep the method they wrap, bound, on the instance.
     for name, value in vars(module).items():
         if isinstance(value, types.MethodType) and value.__self__ is module and value.__func__ is original:
             vars(module)[name] = types.MethodType(type(module).forward, module)
+    if isinstance(module, nn.TransformerEncoderLayer):
+        module.register_forward_pre_hook(_rule_out_fast_path)
     _prepare(max((len(entry.script.layers) for entry in entries), default=1))
+
+
+def _rule_out_fast_path(module: nn.Module, args: Any) -> None:
+    """A layer with a hook does not run as one fused op, which has the plain adds inside."""
 
 
 def _prepare(layers: int) -> None:
@@ -47,7 +53,7 @@ def _subclass(base: type[nn.Module], methods: frozenset[str]) -> type[nn.Module]
     members |= {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
     members |= {"__reduce_ex__": __reduce_ex__, "__prepare_scriptable__": _refuse_script}
     # Slicing a Sequential builds a new instance of its class, with no roles.
-    members |= {"_attnres_entries": (), "_attnres_layers": {}}
+    members |= {"_attnres_base": base, "_attnres_entries": (), "_attnres_layers": {}}
     if issubclass(base, nn.Sequential):
         members |= {"__iter__": _steps_of_sequential, "__len__": lambda self: len(list(iter(self)))}
     return types.new_class(base.__name__, (base,), exec_body=lambda namespace: namespace.update(members))

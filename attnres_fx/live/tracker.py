@@ -3,7 +3,8 @@
 Dynamo traces this code like the model's own, so a compiled graph holds the reads and nothing of the tracker.
 """
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -38,16 +39,14 @@ class Tracker(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name = getattr(func, "__name__", "")
-        # Most ops leave here. Each line above costs every op of the model, in eager and in Dynamo's tracing.
-        if name in _IGNORED and self.forms:
-            return func(*args, **kwargs)
-        name = function_name(name)
+        name = _name_of(func)
+        if name == "unflatten":
+            func = torch.unflatten  # Dynamo cannot trace the method's call to super()
+        elif name == "tag_activation_checkpoint" and torch.compiler.is_dynamo_compiling():
+            args = (self._inside(args[0]), *args[1:])
         if not self.forms:
             self._look_for_embedding(name, args)
-        if self.forms and (
-            name in stream_ops.WATCHED or name in self.script.follows or stream_ops.mutates(name)
-        ):
+        if name in stream_ops.WATCHED or name in self.script.follows or stream_ops.mutates(name):
             return self._watch(func, name, args, kwargs)
         return func(*args, **kwargs)
 
@@ -88,13 +87,22 @@ class Tracker(TorchFunctionMode):
         if not self.forms:
             self._check_skipped(len(self.script.layers))
 
+    def _inside(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Dynamo hands a checkpoint to the mode as one op, and would trace its body with the mode off."""
+
+        def tracked(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return function(*args, **kwargs)
+
+        return tracked
+
     def _restart(self) -> None:
         self.forms, self.views, self.state, self.pending = [], [], (), ()
         self.cursor = self.next_visit = self.anchors_passed = 0
 
     def _look_for_embedding(self, name: str, args: Sequence[Any]) -> None:
         anchor = self.script.anchor
-        if anchor is not None and anchor.fits(name, args):
+        if anchor is not None and anchor.fits(name, args) and not eager.in_compiled_graph():
             if self.anchors_passed == anchor.nth:
                 self.forms = [args[anchor.position]]
             self.anchors_passed += 1
@@ -103,6 +111,8 @@ class Tracker(TorchFunctionMode):
         operands = stream_ops.operands(args, kwargs)
         changed = operands[0] if stream_ops.mutates(name) and operands else kwargs.get("out")
         held = [index for index, value in enumerate(operands[:2]) if _among(value, self.forms)]
+        if (held or changed is not None) and eager.in_compiled_graph():
+            return func(*args, **kwargs)
         if not held:
             self._check_unchanged(name, changed)
             result = func(*args, **kwargs)
@@ -153,7 +163,6 @@ class Tracker(TorchFunctionMode):
         if step.rule is None:
             self.pending, result = (before, total), stream + update
         else:
-            before = before if before.shape == stream.shape else before.reshape(stream.shape)
             result, self.state = getattr(self.host, step.rule)(total, before, self.state)
             self.pending = ()
         result = result if changed is None else changed.copy_(result)
@@ -229,8 +238,10 @@ def _is_view(name: str, operands: Sequence[Any], result: Any) -> bool:
     return isinstance(result, Tensor) and not (name == "getitem" and stream_ops.gathers(operands[1]))
 
 
-_IGNORED = frozenset(
-    {"__get__", "linear", "size", "dim", "matmul", "cat", "neg", "silu", "gelu", "rsqrt", "mean"}
-)
+@eager.constant_under_dynamo
+def _name_of(func: Any) -> str:
+    return _cached_name(getattr(func, "__name__", ""))
 
+
+_cached_name = functools.cache(function_name)
 eager.never_compile_alone(Tracker.__torch_function__)

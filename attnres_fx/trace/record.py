@@ -6,7 +6,7 @@ import operator
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,8 @@ from attnres_fx.passes import stream_ops
 from attnres_fx.passes.graph import function_name
 from attnres_fx.trace.inputs import Inputs
 from attnres_fx.trace.sandbox import sandbox
+
+Result = TypeVar("Result")
 
 
 @dataclass(eq=False)
@@ -40,27 +42,39 @@ class Trace:
 
 
 def trace(model: nn.Module, candidates: list[Inputs]) -> Trace:
-    """Record the model on the first of the candidate inputs that it accepts."""
+    def run(inputs: Inputs) -> Trace:
+        recorder = _Recorder()
+        args, kwargs = inputs.copy()
+        map_aggregate((args, kwargs), recorder.argument)
+        with sandbox(model):
+            recorder.watch(model)
+            with recorder:
+                model(*args, **kwargs)
+        return Trace(recorder.module, recorder.calls, inputs)
+
+    return first_accepted(model, candidates, run)
+
+
+def first_accepted(model: nn.Module, candidates: list[Inputs], run: Callable[[Inputs], Result]) -> Result:
+    """The result of `run` on the first inputs that the model does not fail on."""
     errors = []
     for inputs in candidates:
-        recorder = _Recorder()
         try:
-            with sandbox(model):
-                recorder.watch(model)
-                args, kwargs = inputs.copy()
-                map_aggregate((args, kwargs), recorder.argument)
-                with recorder:
-                    model(*args, **kwargs)
+            return run(inputs)
         except AttnResError:
             raise
         except Exception as error:
             errors.append(error)
-        else:
-            return Trace(recorder.module, recorder.calls, inputs)
     raise TraceError(
         f"{type(model).__name__} failed on {candidates[0]} with {type(errors[0]).__name__}: {errors[0]}. "
         "Pass example_inputs that the model accepts: a tensor, a tuple of arguments or a dict of keywords."
     ) from errors[0]
+
+
+def stand_in(tensor: Tensor) -> Tensor:
+    """A meta tensor for a node's `meta["val"]`."""
+    value = torch.empty(() if tensor.is_nested else tensor.shape, dtype=tensor.dtype, device="meta")
+    return nn.Parameter(value, requires_grad=False) if isinstance(tensor, nn.Parameter) else value
 
 
 def own_methods(module: nn.Module) -> list[str]:
@@ -152,10 +166,7 @@ class _Recorder(TorchFunctionMode):
 
     def _bind(self, tensor: Tensor, node: Node) -> None:
         self._nodes[tensor] = node
-        value = torch.empty(() if tensor.is_nested else tensor.shape, dtype=tensor.dtype, device="meta")
-        node.meta["val"] = (
-            nn.Parameter(value, requires_grad=False) if isinstance(tensor, nn.Parameter) else value
-        )
+        node.meta["val"] = stand_in(tensor)
         node.meta["device"] = tensor.device
 
 
