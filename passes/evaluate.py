@@ -229,6 +229,8 @@ class Evaluation:
             raise Inexpressible
         if name == "einsum":
             equation, *rest = node.args
+            if isinstance(last := node.args[-1], str):  # einops' version, which torch 2.11 does not inline
+                equation, rest = layout.in_letters(last), list(node.args[:-1])
             require(isinstance(equation, str))
             operands = rest[0] if isinstance(rest[0], list | tuple) else rest
             return layout.einsum(str(equation), [self._term(node, part) for part in operands], tensor.ndim)

@@ -1,6 +1,8 @@
 """Follows the axes of an expression through broadcasts, reshapes and contractions."""
 
 import math
+import re
+import string
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -84,6 +86,12 @@ def _labels(subscripts: str, rank: int) -> list[Hashable]:
     """Dimensions under an ellipsis are numbered from the right, as they broadcast."""
     before, _, after = subscripts.partition("...")
     return [*before, *range(len(before) + len(after) - rank, 0), *after]
+
+
+def in_letters(pattern: str) -> str:
+    """An equation whose axes are words, with a letter for each word."""
+    letters = dict(zip(dict.fromkeys(re.findall(r"\w+", pattern)), string.ascii_letters, strict=False))
+    return re.sub(r"\w+", lambda word: letters[word[0]], pattern)
 
 
 def einsum(equation: str, terms: Sequence[Term], rank: int) -> Term:

@@ -69,8 +69,8 @@ def _norm_at(evaluation: Evaluation, output: Node) -> Norm:
     term = evaluation.terms[output]
     require(term.dims == evaluation.terms[evaluation.root].dims)
     value, bias = term.value, None
-    if isinstance(value.atom, Biased) and value.coefficient == 1:
-        value, bias = value.atom.of, value.atom.bias
+    if isinstance(atom := value.atom, Biased) and value.coefficient == 1:
+        value, bias = atom.of, atom.bias
     value, weights = split_vectors(value)
     normalised = Input(centered=(Input(centered=True), 1) in value.powers)
     value, eps = split_inverse_rms(value, normalised, evaluation.width)

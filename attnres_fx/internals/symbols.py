@@ -9,7 +9,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 def hint(value: object) -> float | None:
     """The number that `value` was while tracing, if it is one. Adds no guard."""
     if isinstance(value, torch.SymInt | torch.SymFloat):
-        return None if value.node.hint is None else float(value.node.hint)
+        value = value.node.hint
     return float(value) if isinstance(value, int | float) else None
 
 
@@ -24,10 +24,10 @@ def always_equal(left: Any, right: Any) -> bool:
 
 
 def is_stock(target: Any) -> bool:
-    """Whether a call target is torch's or Python's own, so that its name says what it computes."""
+    """Whether a call target is torch's, Python's or einops', so that its name says what it computes."""
     if isinstance(target, str):
         return True
     module = getattr(getattr(target, "__objclass__", target), "__module__", None) or ""
     if module.startswith("torch._ops."):
         return module == "torch._ops.aten"
-    return module.partition(".")[0] in ("torch", "_operator", "builtins")
+    return module.partition(".")[0] in ("torch", "_operator", "builtins", "einops")
