@@ -48,9 +48,7 @@ class Corpus:
         held_out = int(len(data) * HELD_OUT_SHARE)
         if held_out <= context:
             needed = round((context + 1) / HELD_OUT_SHARE)
-            raise OptionError(
-                f"The text has {len(data)} bytes. Pass at least {needed}, or a shorter --context."
-            )
+            raise OptionError(f"The text is too short. Pass at least {needed} bytes, or a shorter --context.")
         self.size, self.digest = len(data), hashlib.sha256(data).hexdigest()
         tokens = torch.frombuffer(data, dtype=torch.uint8)
         self._training = tokens[:-held_out].unfold(0, context + 1, 1)
