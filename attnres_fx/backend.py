@@ -13,6 +13,7 @@ from attnres_fx import codegen, ops
 from attnres_fx.codegen.lowering import register_lowerings
 from attnres_fx.codegen.steps import STEPS
 from attnres_fx.errors import AttnResError, OptionError
+from attnres_fx.guard import refusal
 from attnres_fx.internals import inductor, lowering
 from attnres_fx.passes.cost import SCHEDULES
 from attnres_fx.passes.fuse import fuse, reads_in
@@ -31,7 +32,6 @@ class Options:
 
     schedule: str = "auto"
     recompute: bool | None = None
-    triton: bool | None = None
     observer: Observer | None = None  # called with each stage's name and the graph after it
 
     @classmethod
@@ -43,9 +43,8 @@ class Options:
         ours = cls(**{known[key]: value for key, value in options.items() if key in known})
         if ours.schedule not in SCHEDULES:
             raise OptionError(f"attnres.schedule is {ours.schedule!r}. Choose from {list(SCHEDULES)}.")
-        for name in ("recompute", "triton"):
-            if not isinstance(value := getattr(ours, name), bool | None):
-                raise OptionError(f"attnres.{name} is {value!r}. Pass True, False or None.")
+        if not isinstance(ours.recompute, bool | None):
+            raise OptionError(f"attnres.recompute is {ours.recompute!r}. Pass True, False or None.")
         return ours, {key: value for key, value in options.items() if key not in known}
 
 
@@ -62,10 +61,12 @@ def run_passes(module: GraphModule, inputs: Sequence[Any], options: Options) -> 
 
     stage("captured")
     stage("recognised", recognise_reads)
+    if (error := refusal(module, inputs)) is not None:
+        raise error
     if not any(reads_in(graph.graph) for graph in graphs_in(module)):
         return
     stage("opened", lambda graph: (open_checkpoints(graph), lift_placeholders(graph.graph)))
-    stage("fused", lambda graph: fuse(graph.graph, options.triton))
+    stage("fused", lambda graph: fuse(graph.graph))
     stage("scheduled", lambda graph: schedule(graph.graph, options.schedule, options.recompute))
     stage("relayed", lambda graph: relay_sources(graph.graph))
 

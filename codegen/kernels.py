@@ -1,4 +1,4 @@
-"""The plans as opaque ops, which autograd and the partitioner leave whole and Inductor lowers to Triton."""
+"""The plans as opaque ops, which autograd and the partitioner leave whole."""
 
 import functools
 from collections.abc import Callable
@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.node import map_aggregate
 
-from attnres_fx.codegen import mix_plan, read_plan, score_plan
-from attnres_fx.codegen.launch import EagerRunner, Runner
+from attnres_fx.codegen import cpu, mix_plan, read_plan, score_plan
+from attnres_fx.codegen.launch import Runner, TritonRunner
 
 _LIBRARY = torch.library.Library("attnres", "FRAGMENT")
 PLANS: dict[Any, Callable[..., Any]] = {}
@@ -21,16 +20,21 @@ _SPEC = (
 )
 
 
+def _dense(value: Any) -> Any:
+    return value.contiguous() if isinstance(value, Tensor) else value
+
+
 def run_plan(runner: Callable[[torch.device], Runner], plan: Callable[..., Any], *arguments: Any) -> Any:
-    dense = map_aggregate(arguments, lambda value: value.contiguous() if isinstance(value, Tensor) else value)
+    dense = [list(map(_dense, value)) if isinstance(value, list) else _dense(value) for value in arguments]
     stream = (arguments[0] or arguments[1])[0]  # a read may have addends and no other source
     return plan(runner(stream.device), *dense)
 
 
-def _define(plan: Callable[..., Any], schema: str) -> Any:
+def _define(plan: Callable[..., Any], schema: str, on_cpu: Callable[..., Any] | None = None) -> Any:
     name = plan.__name__
     _LIBRARY.define(name + schema, tags=torch.Tag.flexible_layout)
-    _LIBRARY.impl(name, functools.partial(run_plan, EagerRunner, plan), "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, functools.partial(run_plan, TritonRunner, plan), "CUDA")
+    _LIBRARY.impl(name, on_cpu or functools.partial(run_plan, cpu.CpuRunner, plan), "CPU")
     torch.library.register_fake(f"attnres::{name}", functools.partial(run_plan, Runner, plan), lib=_LIBRARY)
     op = getattr(torch.ops.attnres, name).default
     PLANS[op] = plan
@@ -45,7 +49,8 @@ read_forward = _define(
 read_backward = _define(
     read_plan.read_backward,
     f"(Tensor[] sources, {_PARAMETERS}, Tensor stats, Tensor? d_raw, Tensor[] d_normed, Tensor?[] d_later, "
-    f"ScalarType? narrow, {_SPEC}) -> (Tensor[], Tensor?, Tensor?, Tensor?, Tensor, Tensor?, Tensor?, Tensor?)",
+    f"ScalarType? narrow, {_SPEC})"
+    " -> (Tensor[], Tensor?, Tensor?, Tensor?, Tensor, Tensor?, Tensor?, Tensor?)",
 )
 mix_forward = _define(mix_plan.mix_forward, "(Tensor[] sources, Tensor weights) -> Tensor[]")
 mix_backward = _define(
@@ -53,19 +58,13 @@ mix_backward = _define(
     "(Tensor[] sources, Tensor weights, Tensor[] d_fars, Tensor?[] d_later) -> (Tensor[], Tensor)",
 )
 score_forward = _define(
-    score_plan.score_forward, "(Tensor[] sources, Tensor[] terms, float eps) -> (Tensor, Tensor)"
+    score_plan.score_forward,
+    "(Tensor[] sources, Tensor[] terms, float eps) -> (Tensor, Tensor)",
+    cpu.score_forward,
 )
 score_backward = _define(
     score_plan.score_backward,
     "(Tensor[] sources, Tensor directions, Tensor d_dots, Tensor shrinks, Tensor[] d_later)"
     " -> (Tensor[], Tensor)",
+    cpu.score_backward,
 )
-
-# Keeps Inductor from inlining a formula's result into each consumer, which would undo the schedule.
-_LIBRARY.define("materialize(Tensor value) -> Tensor", tags=torch.Tag.flexible_layout)
-_LIBRARY.impl(
-    "materialize",
-    lambda value: value.clone(memory_format=torch.contiguous_format),
-    "CompositeExplicitAutograd",
-)
-materialize = torch.ops.attnres.materialize.default

@@ -99,7 +99,7 @@ class Runner:
         return H100_PROCESSORS
 
 
-class EagerRunner(Runner):
+class TritonRunner(Runner):
     def _align(self, buffer: Buffer) -> Buffer:
         return buffer.clone() if buffer.data_ptr() % 16 else buffer
 

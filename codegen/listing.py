@@ -23,7 +23,7 @@ class _Recorder(TorchDispatchMode):
 
 
 def launches_of(module: GraphModule) -> list[Launch]:
-    """The forward pass's launches, then the backward pass's, of a graph scheduled with `triton=True`."""
+    """The forward pass's launches, then the backward pass's, of a scheduled graph on a GPU."""
     with fake_inputs(module) as inputs, _Recorder() as recorder:
         outputs = [
             output for output in module(*inputs) if isinstance(output, Tensor) and output.requires_grad

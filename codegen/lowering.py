@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from attnres_fx.codegen.kernels import PLANS, materialize
+from attnres_fx.codegen.kernels import PLANS
 from attnres_fx.codegen.launch import MANY_TOKENS, Buffer, Launch, Runner, Size
 from attnres_fx.internals import lowering
 
@@ -33,7 +33,7 @@ class _InductorRunner(Runner):
 
 def _lower(op: Any, plan: Callable[..., Any], *arguments: Any) -> Any:
     device = lowering.device_of(arguments)
-    if device.type != "cuda":  # Triton's interpreter, which is no compiler
+    if device.type != "cuda":
         return lowering.call(op, arguments)
     return plan(_InductorRunner(device), *lowering.contiguous(arguments))
 
@@ -42,4 +42,3 @@ def _lower(op: Any, plan: Callable[..., Any], *arguments: Any) -> Any:
 def register_lowerings() -> None:
     for op, plan in PLANS.items():
         lowering.register(op, functools.partial(_lower, op, plan))
-    lowering.register(materialize, lowering.realize)

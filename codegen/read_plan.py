@@ -19,6 +19,7 @@ from attnres_fx.codegen.launch import (
     rows_and_width,
     sum_shares,
 )
+from attnres_fx.ops import wide_dtype
 
 RESIDENT_WARPS = 16  # on each processor, in the persistent backward kernel
 PREFETCH_BYTES = 96 * 1024  # shared memory that those warps may fill with rows of later tokens
@@ -59,11 +60,12 @@ def read_forward(
     """The sum of `addends` is one more source. Gives that sum, the read, its norm and the statistics."""
     spec, stream = ReadSpec(*fields), [*sources, *addends][0]
     tokens, width = rows_and_width(stream)
+    wide = wide_dtype([*sources, *addends, far])
     count, block = len(sources) + bool(addends), power_of_two(width)
     summed, raw, normed = (
         dtype and run.like(stream, dtype) for dtype in (spec.summed, spec.raw, spec.normed)
     )
-    stats = run.empty([*stream.shape[:-1], 2 * count + 3], torch.float32) if keep_stats else None
+    stats = run.empty([*stream.shape[:-1], 2 * count + 3], wide) if keep_stats else None
 
     warps = min(max(block // 512, 1), 16)
     columns = max(block // (32 * warps), 1)
@@ -72,7 +74,7 @@ def read_forward(
     arguments = numbered("source", sources) | numbered("addend", addends)
     arguments |= present(far=far, far_lse=far_lse, query=query, gain=gain, weight=weight, bias=bias)
     arguments |= present(summed=summed, raw=raw, normed=normed, stats=stats, scale=spec.scale)
-    settings = dict(spec=spec, width=width, block=block, batches=batches)
+    settings = spec._asdict() | dict(width=width, block=block, batches=batches)
     run.launch(Launch("read_forward", tokens, arguments, settings, warps))
     return summed, raw, normed, stats
 
@@ -117,7 +119,7 @@ def read_backward(
     batches = _batches(len(sources), resident_sources(width))
     programs = min(run.expected(tokens), run.processors * RESIDENT_WARPS // warps)
     totals = present(**d_parameters)
-    shares = {f"{name}_share": run.empty([programs, width], torch.float32) for name in totals}
+    shares = {f"{name}_share": run.empty([programs, width], stats.dtype) for name in totals}
 
     rows = numbered("source", sources) | numbered("d_later", d_later) | numbered("d_normed", d_normed)
     rows |= present(far=far, d_raw=d_raw)
@@ -132,8 +134,8 @@ def read_backward(
         d_narrow=d_narrow, d_far=d_far, d_far_lse=d_far_lse
     )
     arguments |= shares | dict(tokens=tokens, scale=spec.scale)
-    settings = dict(
-        spec=spec, width=width, block=block, batches=batches, normed_grads=len(d_normed), stages=stages
+    settings = spec._asdict() | dict(
+        width=width, block=block, batches=batches, normed_grads=len(d_normed), stages=stages
     )
     run.launch(Launch("read_backward", programs, arguments, settings, warps))
     sum_shares(run, list(shares.values()), list(totals.values()))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from attnres_fx.codegen.launch import Buffer, Launch, Runner, numbered, rows_and_width, sum_shares
+from attnres_fx.ops import wide_dtype
 
 LEAST_READS, MOST_READS = 16, 64  # a launch scores a power of two of reads between these
 
@@ -19,7 +20,7 @@ def score_forward(
     tokens, width = rows_and_width(sources[0])
     reads, itemsize = int(terms[0].shape[0]), sources[0].dtype.itemsize
     rows = [len(sources), *sources[0].shape[:-1]]
-    scores, rstds = run.empty([*rows, reads], torch.float32), run.empty(rows, torch.float32)
+    scores, rstds = run.empty([*rows, reads], wide_dtype(sources)), run.empty(rows, wide_dtype(sources))
 
     tile_tokens = 64 if len(sources) * run.expected(tokens) >= 48 * run.processors else 32
     arguments = numbered("source", sources) | numbered("term", terms)
@@ -47,7 +48,7 @@ def score_backward(
     shrinks: Buffer,
     d_later: Sequence[Buffer],
 ) -> tuple[list[Buffer], Buffer]:
-    """Gives `d_later + d_dots @ directions - shrinks * source` for each source, and the directions' gradient."""
+    """Gives each `d_later + d_dots @ directions - shrinks * source`, and the directions' gradient."""
     tokens, width = rows_and_width(sources[0])
     reads = int(directions.shape[0])
     d_sources, d_directions = [run.like(source) for source in sources], run.like(directions)

@@ -5,21 +5,16 @@ hands this one the sources' gradients so far, and the kernels add to them: autog
 """
 
 from collections.abc import Sequence
-from types import ModuleType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from attnres_fx.codegen import formulas, kernels
+from attnres_fx.codegen import kernels
 from attnres_fx.codegen.read_plan import ReadSpec
 
 _DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # of an fp32 mantissa
-
-
-def _ops(triton: bool) -> ModuleType:
-    return kernels if triton else formulas
 
 
 def _dense(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -41,9 +36,9 @@ def _or_zeros(gradients: Sequence[Tensor | None], like: Tensor) -> list[Tensor]:
 class _Read(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, settings: tuple[Any, ...], *tensors: Any) -> tuple[Tensor | None, ...]:
-        triton, spec, copies, count, training = ctx.settings = settings
+        spec, copies, count, training = ctx.settings = settings
         parameters, sources, addends = tensors[:6], tensors[6 : 6 + count], tensors[6 + count :]
-        summed, raw, normed, stats = _ops(triton).read_forward(sources, addends, *parameters, training, *spec)
+        summed, raw, normed, stats = kernels.read_forward(sources, addends, *parameters, training, *spec)
         ctx.save_for_backward(*parameters, stats, *sources, *([summed] if addends else []))
         ctx.addends = [addend.dtype for addend in addends]
         frozen = [summed] if addends and not any(addend.requires_grad for addend in addends) else []
@@ -52,7 +47,7 @@ class _Read(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_summed: Any, d_raw: Any, *others: Any) -> tuple[Tensor | None, ...]:
-        triton, spec, copies, count, _ = ctx.settings
+        spec, copies, count, _ = ctx.settings
         saved = ctx.saved_tensors
         *parameters, weight, bias, stats = saved[:7]
         d_normed = [gradient for gradient in others[:copies] if gradient is not None]
@@ -61,7 +56,7 @@ class _Read(torch.autograd.Function):
         narrow = next((dtype for dtype in ctx.addends if dtype != spec.summed), None)
         if d_normed or d_raw is not None:
             norm = (weight, bias) if d_normed else (None, None)
-            d_sources, d_narrow, *d_parameters = _ops(triton).read_backward(
+            d_sources, d_narrow, *d_parameters = kernels.read_backward(
                 saved[7:], *parameters, *norm, stats, d_raw, d_normed, d_sources, narrow, *spec
             )
         d_addends = [
@@ -80,7 +75,6 @@ def fused_read(
     weight: Tensor | None,
     bias: Tensor | None,
     *,
-    triton: bool,
     copies: int,
     **spec: Any,
 ) -> tuple[Tensor | None, ...]:
@@ -92,7 +86,7 @@ def fused_read(
     training = torch.is_grad_enabled() and any(
         tensor is not None and tensor.requires_grad for tensor in tensors
     )
-    return _Read.apply((triton, ReadSpec(**spec), copies, len(sources), training), *tensors)
+    return _Read.apply((ReadSpec(**spec), copies, len(sources), training), *tensors)
 
 
 def stack_directions(
@@ -101,7 +95,6 @@ def stack_directions(
     *,
     dtype: torch.dtype,
     padding: int,
-    triton: bool,
 ) -> tuple[Any, ...]:
     """Gives `query * gain` for each read under `padding` rows of zeros, that matrix as terms, and its rows.
 
@@ -114,7 +107,7 @@ def stack_directions(
     directions = torch.stack(list(queries)).to(wide) * torch.stack(factors).to(wide)
     padded = F.pad(directions, (0, 0, padding, 0))
     terms = [padded.detach()]
-    if triton and dtype in _DROPPED_BITS:
+    if dtype in _DROPPED_BITS:
         narrow = all(vector.dtype.itemsize == 2 for vector in (*queries, *factors))
         for _ in range(1 if narrow else 2):
             # A mask, because Inductor would drop a cast there and back.
@@ -127,26 +120,25 @@ def stack_directions(
 class _Score(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, triton: bool, eps: float, terms: list[Tensor], directions: Tensor, *sources: Tensor
+        ctx: Any, eps: float, terms: list[Tensor], directions: Tensor, *sources: Tensor
     ) -> tuple[Tensor, ...]:
-        scores, rstds = _ops(triton).score_forward(sources, terms, eps)
+        scores, rstds = kernels.score_forward(sources, terms, eps)
         ctx.save_for_backward(directions, scores, rstds, *sources)
-        ctx.triton = triton
         return scores, *_aliases(ctx, sources)
 
     @staticmethod
     def backward(ctx: Any, d_scores: Tensor | None, *d_later: Any) -> tuple[Tensor | None, ...]:
         if d_scores is None:
-            return None, None, None, None, *d_later
+            return None, None, None, *d_later
         directions, scores, rstds, *sources = ctx.saved_tensors
         d_dots = d_scores * rstds.unsqueeze(-1)
         shrinks = (d_dots * scores).sum(-1) * rstds / directions.shape[1]
-        if ctx.triton and sources[0].dtype == torch.bfloat16:  # fp16 lacks the range
+        if sources[0].dtype == torch.bfloat16:  # fp16 lacks the range
             d_dots = d_dots.bfloat16()
-        d_sources, d_directions = _ops(ctx.triton).score_backward(
+        d_sources, d_directions = kernels.score_backward(
             sources, directions, d_dots, shrinks, _or_zeros(d_later, sources[0])
         )
-        return None, None, None, d_directions, *d_sources
+        return None, None, d_directions, *d_sources
 
 
 def score_sources(
@@ -157,11 +149,10 @@ def score_sources(
     first: int,
     reads: int,
     eps: float,
-    triton: bool,
 ) -> tuple[Tensor, ...]:
     """Gives the scores, [sources, ..., reads], against the directions from row `first`, and the sources."""
     rows = slice(first, first + reads)
-    return _Score.apply(triton, eps, [term[rows] for term in terms], directions[rows], *_dense(sources))
+    return _Score.apply(eps, [term[rows] for term in terms], directions[rows], *_dense(sources))
 
 
 def far_softmax(scores: Sequence[Tensor], *, firsts: Sequence[int], reads: int) -> tuple[Tensor, ...]:
@@ -176,26 +167,23 @@ def far_softmax(scores: Sequence[Tensor], *, firsts: Sequence[int], reads: int) 
 
 class _Mix(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, triton: bool, weights: Tensor, *sources: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, weights: Tensor, *sources: Tensor) -> tuple[Tensor, ...]:
         ctx.save_for_backward(weights, *sources)
-        ctx.triton = triton
-        return *_ops(triton).mix_forward(sources, weights), *_aliases(ctx, sources)
+        return *kernels.mix_forward(sources, weights), *_aliases(ctx, sources)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
         weights, *sources = ctx.saved_tensors
         d_fars, d_later = gradients[: -len(sources)], gradients[-len(sources) :]
         if all(d_far is None for d_far in d_fars):
-            return None, None, *d_later
-        d_sources, d_weights = _ops(ctx.triton).mix_backward(
-            sources, weights, _or_zeros(d_fars, sources[0]), d_later
-        )
-        return None, d_weights, *d_sources
+            return None, *d_later
+        d_sources, d_weights = kernels.mix_backward(sources, weights, _or_zeros(d_fars, sources[0]), d_later)
+        return d_weights, *d_sources
 
 
-def far_mix(sources: Sequence[Tensor], weights: Tensor, *, triton: bool) -> tuple[Tensor, ...]:
+def far_mix(sources: Sequence[Tensor], weights: Tensor) -> tuple[Tensor, ...]:
     """Gives one mix for each read of the group, and the sources."""
-    return _Mix.apply(triton, weights, *_dense(sources))
+    return _Mix.apply(weights, *_dense(sources))
 
 
 TAKE_SOURCES = (fused_read, score_sources, far_mix)

@@ -41,23 +41,26 @@ def item(step: Node, index: int, like: Node | None = None) -> Node:
     return node
 
 
-def fuse(graph: Graph, triton: bool | None = None) -> None:
-    """Replace reads by `fused_read` steps. `triton=None` takes the kernels wherever they run."""
+def fuse(graph: Graph) -> None:
+    """Replace reads by `fused_read` steps."""
     motion = Motion(graph)
     reads = reads_in(graph)
     sources = {source for read in reads for source in argument(read, 0, "sources")}
     for read in filter(_is_fusable, reads):
-        _fuse_read(read, motion, sources, _has_kernels(read) if triton is None else triton)
+        _fuse_read(read, motion, sources)
 
 
 def _is_fusable(read: Node) -> bool:
-    """An empty stream or a tensor subclass is left to the read's own definition."""
+    """An empty stream, a tensor subclass or another device is left to the read's own definition."""
     tensors = [tensor_of(node) for node in (read, *argument(read, 0, "sources"), argument(read, 1, "query"))]
-    return all(map(is_plain_fake, tensors)) and not always_equal(value_of(read).numel(), 0)
+    return all(map(is_plain_fake, tensors)) and _has_kernels(value_of(read))
 
 
-def _has_kernels(read: Node) -> bool:
-    stream = value_of(read)
+def _has_kernels(stream: torch.Tensor) -> bool:
+    if always_equal(stream.numel(), 0):
+        return False
+    if stream.device.type in ("cpu", "meta"):
+        return stream.dtype in (*_KERNEL_DTYPES, torch.float64)
     if stream.device.type != "cuda" or torch.version.hip or stream.dtype not in _KERNEL_DTYPES:
         return False
     return has_triton() and torch.cuda.get_device_capability(stream.device) >= (8, 0)
@@ -68,7 +71,7 @@ def _number(value: Any) -> float:
     return float(value.meta["example_value"] if isinstance(value, Node) else value)
 
 
-def _fuse_read(read: Node, motion: Motion, all_sources: set[Node], triton: bool) -> None:
+def _fuse_read(read: Node, motion: Motion, all_sources: set[Node]) -> None:
     graph, sources = read.graph, list(argument(read, 0, "sources"))
     check_limits(int(value_of(read).shape[-1]), len(sources))
     spec: dict[str, Any] = dict(
@@ -111,7 +114,7 @@ def _fuse_read(read: Node, motion: Motion, all_sources: set[Node], triton: bool)
     if read.users:
         spec["raw"] = value_of(read).dtype
         read.replace_all_uses_with(item(step, RAW, like=read))
-    step.kwargs = dict(triton=triton, copies=copies, **spec)
+    step.kwargs = dict(copies=copies, **spec)
     graph.erase_node(read)
     if addends:
         _erase_unused(newest)

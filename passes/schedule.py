@@ -75,7 +75,6 @@ def _chains(graph: Graph, motion: Motion) -> Iterator[list[Node]]:
             motion.stretch(read),
             read.meta["stream"].dtype,
             read.kwargs["eps"],
-            read.kwargs["triton"],
         )
         if key in chains and not all(motion.can_hoist(vector, chains[key][0]) for vector in _vectors(read)):
             yield chains.pop(key)
@@ -135,14 +134,13 @@ def _step(before: Node, function: Callable[..., Any], *args: Any, **kwargs: Any)
 def _emit(groups: list[_Group], recompute: bool, checkpointed: bool) -> None:
     reads = [read for group in groups for read in group.reads]
     first, dtype = reads[0], reads[0].meta["stream"].dtype
-    triton = first.kwargs["triton"]
     windows = list(_windows(groups))
     padding = max(0, *(rows - served[-1].end for _, served, rows in windows))
 
     queries, gains = map(list, zip(*map(_vectors, reads), strict=True))
     for vector in (*queries, *gains):
         hoist(vector, first)
-    stack = _step(first, stack_directions, queries, gains, dtype=dtype, padding=padding, triton=triton)
+    stack = _step(first, stack_directions, queries, gains, dtype=dtype, padding=padding)
     directions, terms = item(stack, 0), item(stack, 1)
 
     common: dict[Node, Node] = {}  # the far kernels take sources of one dtype
@@ -152,7 +150,7 @@ def _emit(groups: list[_Group], recompute: bool, checkpointed: bool) -> None:
             common[source] = _step(group.reads[0], torch.Tensor.to, source, dtype) if differs else source
     for sources, served, rows in windows:
         start, sources = served[-1].end - rows, [common[source] for source in sources]
-        settings = dict(first=start + padding, reads=rows, eps=first.kwargs["eps"], triton=triton)
+        settings = dict(first=start + padding, reads=rows, eps=first.kwargs["eps"])
         step = _step(served[0].reads[0], score_sources, sources, directions, terms, **settings)
         recompute_in(step, _FAR_REGION if checkpointed else None)
         scores = item(step, 0)
@@ -166,7 +164,7 @@ def _emit_far_pass(group: _Group, stack: Node, recompute: bool) -> None:
     batches, scores, firsts = map(list, zip(*group.scores, strict=True))
     first, sources = group.reads[0], [source for batch in batches for source in batch]
     softmax = _step(first, far_softmax, scores, firsts=firsts, reads=len(group.reads))
-    mix = _step(first, far_mix, sources, item(softmax, 0), triton=first.kwargs["triton"])
+    mix = _step(first, far_mix, sources, item(softmax, 0))
     recompute_in(mix, _FAR_REGION if recompute else None)
     for index, read in enumerate(group.reads):
         near = list((Counter(_sources(read)) - Counter(group.far)).elements())

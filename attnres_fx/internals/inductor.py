@@ -1,6 +1,7 @@
 """Inductor's entry point and caches, and what the passes must know of Dynamo's graphs and the partitioner."""
 
 import contextlib
+import ctypes
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
@@ -40,6 +41,13 @@ def load_module(source: str) -> ModuleType:
     from torch._inductor.codecache import PyCodeCache
 
     return PyCodeCache.load(source)
+
+
+def load_library(source: str) -> ctypes.CDLL:
+    """Build C++ with Inductor's compiler and flags, into its cache."""
+    from torch._inductor.codecache import CppCodeCache
+
+    return CppCodeCache.load(source)
 
 
 def has_triton() -> bool:

@@ -49,11 +49,6 @@ def aligned(buffer: ir.TensorBox) -> ir.TensorBox:
     return _contiguous(ir.ExternKernel.copy_input(buffer)) if ir.is_unaligned(buffer) else buffer
 
 
-def realize(value: ir.TensorBox) -> ir.TensorBox:
-    value.realize()
-    return value
-
-
 def empty(shape: Sequence[Any], dtype: torch.dtype, device: torch.device) -> ir.TensorBox:
     return lowering.empty_strided(list(map(sympy.sympify, shape)), None, dtype=dtype, device=device)
 
