@@ -5,11 +5,34 @@ from types import ModuleType
 
 from attnres_fx.api import apply, compile, explain, rewrite
 from attnres_fx.applied import queries
+from attnres_fx.diagnostics import diagnose, plain_twin
 from attnres_fx.errors import AttnResError
+from attnres_fx.integrations.adapters import peft_config
+from attnres_fx.integrations.optimizers import param_groups
 from attnres_fx.ops import read
+from attnres_fx.profiling import profile
 from attnres_fx.rules import Rule
+from attnres_fx.saving.files import load, save
+from attnres_fx.saving.foreign import export_reads, import_reads
+from attnres_fx.saving.pretrained import from_pretrained
 
-__all__ = ["AttnResError", "Rule", "apply", "compile", "explain", "rewrite", "queries", "read"]
+__all__ = [
+    "AttnResError",
+    "Rule",
+    "apply",
+    "compile",
+    "explain",
+    "export_reads",
+    "from_pretrained",
+    "import_reads",
+    "load",
+    "param_groups",
+    "peft_config",
+    "queries",
+    "read",
+    "rewrite",
+    "save",
+]
 
 
 def __getattr__(name: str) -> ModuleType:

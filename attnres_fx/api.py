@@ -10,7 +10,8 @@ from torch.fx import GraphModule
 
 from attnres_fx.errors import OptionError
 from attnres_fx.graphs import plan_graph, rewrite_graph
-from attnres_fx.live.install import analyse, install
+from attnres_fx.integrations.attach import attach
+from attnres_fx.live.install import analyse, install, undone_on_error
 from attnres_fx.options import DEFAULT_BLOCKS, Options
 from attnres_fx.passes.plan import first_refusal
 from attnres_fx.report import Report, build_report
@@ -55,7 +56,9 @@ def apply(
     analysis = analyse(model, example_inputs, options)
     if refusal := first_refusal(analysis.plans, type(model).__name__):
         raise refusal
-    install(model, analysis, options)
+    with undone_on_error(model):
+        install(model, analysis, options)
+        attach(model, options)
     return model
 
 

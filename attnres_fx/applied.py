@@ -1,5 +1,6 @@
 """The record that a rewrite leaves on a model, and the ways to look things up by it."""
 
+import re
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -49,8 +50,9 @@ def belongs_to_rewritten_model(tensors: Iterable[object]) -> bool:
 def named_rules(model: nn.Module) -> list[tuple[str, Rule]]:
     """The module of each write with its path, chain by chain and in depth order."""
     rules = [(path, module) for path, module in model.named_modules() if isinstance(module, Rule)]
-    # PEFT keeps a frozen original beside the copy that it trains.
-    rules = [(path, rule) for path, rule in rules if not path.endswith(".original_module")]
+    # PEFT wraps the original and a copy for each adapter, and shows the attributes of the one in use.
+    slots = {path: re.split(r"\.(?:original_module|modules_to_save)\b", path)[0] for path, _ in rules}
+    rules = [(path, rule) for path, rule in rules if model.get_submodule(slots[path]).site is rule.site]
     return sorted(rules, key=lambda item: (item[1].site.chain, item[1].site.index))
 
 

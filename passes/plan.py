@@ -26,7 +26,7 @@ class ChainPlan:
 
 
 def plan_chains(chains: list[Chain], options: Options) -> list[ChainPlan]:
-    paths = [_common_path([module_of(link.add) for link in chain.links]) for chain in chains]
+    paths = [common_path([module_of(link.add) for link in chain.links]) for chain in chains]
     selected = _select(paths, options)
     plans = []
     for number, (chain, path) in enumerate(zip(chains, paths, strict=True)):
@@ -71,7 +71,7 @@ def _refusal(chain: Chain, sites: list[Site], options: Options) -> AttnResError 
     return None
 
 
-def _common_path(paths: list[str]) -> str:
+def common_path(paths: list[str]) -> str:
     return ".".join(os.path.commonprefix([path.split(".") for path in paths]))
 
 

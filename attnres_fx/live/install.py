@@ -47,7 +47,7 @@ def analyse(model: nn.Module, example_inputs: ExampleInputs, options: Options) -
     castings: list[Casting] = []
     repeated = set()
     for chain in found:
-        casting = cast(recorded, chain, found)
+        casting = cast(model, recorded, chain, found)
         twin = next((number for number, other in enumerate(castings) if casting.same_as(other)), None)
         if twin is None:
             chains.append(chain)
@@ -58,7 +58,7 @@ def analyse(model: nn.Module, example_inputs: ExampleInputs, options: Options) -
 
 
 def install(model: nn.Module, analysis: Analysis, options: Options) -> None:
-    with _undone_on_error(model):
+    with undone_on_error(model):
         cast_roles: dict[nn.Module, list[Entry | Layer]] = {}
         counts: Counter[nn.Module] = Counter()
         weightless = is_weightless(model)
@@ -72,7 +72,7 @@ def install(model: nn.Module, analysis: Analysis, options: Options) -> None:
                 like = _like(host.module, write[-1].add, weightless)
                 host.module.add_module(names[-1], build_rule(options, site, like).train(host.module.training))
             key = f"{plan.number}:{plan.path}"
-            for module, played in roles(model, casting, names, key, plan.number in analysis.repeated).items():
+            for module, played in roles(casting, names, key, plan.number in analysis.repeated).items():
                 cast_roles.setdefault(module, []).extend(played)
         for module, played in cast_roles.items():
             plant(module, played)
@@ -106,14 +106,17 @@ def _rehearse(model: nn.Module, inputs: Inputs) -> None:
 
 
 @contextlib.contextmanager
-def _undone_on_error(model: nn.Module) -> Iterator[None]:
-    saved = [(module, type(module), dict(vars(module)), dict(module._modules)) for module in model.modules()]
+def undone_on_error(model: nn.Module) -> Iterator[None]:
+    classes = {module: type(module) for module in model.modules()}
+    containers = [vars(module) for module in classes]
+    containers += [held[name] for held in containers for name in ("_modules", "_load_state_dict_pre_hooks")]
+    contents = list(map(dict, containers))
     try:
         yield
     except BaseException:
-        for module, cls, attributes, children in saved:
+        for module, cls in classes.items():
             module.__class__ = cls
-            for container, content in ((vars(module), attributes), (attributes["_modules"], children)):
-                container.clear()
-                container.update(content)
+        for container, content in zip(containers, contents, strict=True):
+            container.clear()
+            container.update(content)
         raise

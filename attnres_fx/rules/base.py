@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import ClassVar, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+
+from attnres_fx.rules.stamp import Stamped
 
 State = tuple[Tensor, ...]
 
@@ -28,7 +30,7 @@ class Site:
         return 2 + self.index // self.block_size
 
 
-class Rule(nn.Module):
+class Rule(Stamped):
     """One write and the read after it. `apply` builds one instance for each write.
 
     The state is a tuple of tensors, each with the stream's token dimensions first. The first sublayer
@@ -38,7 +40,9 @@ class Rule(nn.Module):
     keeps_function: ClassVar[bool] = False  # whether fresh parameters give the plain model's result
 
     def __init__(self, site: Site) -> None:
-        super().__init__()
+        super().__init__(
+            {"rule": type(self).__name__, "block_size": site.block_size, "mix": site.mix, "eps": site.eps}
+        )
         self.site = site
 
     def start(self, embedding: Tensor) -> State:

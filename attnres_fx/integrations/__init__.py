@@ -1,0 +1,1 @@
+"""What other libraries need to train and save a rewritten model."""

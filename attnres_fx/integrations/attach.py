@@ -1,0 +1,84 @@
+"""What `apply` sets up so that no save loses the reads and no load misreads them."""
+
+import sys
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from attnres_fx.applied import named_rules
+from attnres_fx.integrations import accelerate, adapters, huggingface
+from attnres_fx.options import Options
+from attnres_fx.rules.stamp import check_stamps
+
+
+def attach(model: nn.Module, options: Options) -> None:
+    rules = named_rules(model)
+    for _, rule in rules:
+        vars(rule)["_attnres_options"] = options
+        for module in rule.modules():
+            vars(module)["_is_hf_initialized"] = True  # or `post_init` would give them random values
+    adapters.join_adapters(model)
+    paths = [path.split(".") for path, _ in rules]
+    guard = LoadGuard({path[-1] for path in paths})
+    # Any of these may be loaded into by itself, or outlive the model, as a merged adapter's base does.
+    for holder in {".".join(path[:depth]) for path in paths for depth in range(len(path))}:
+        model.get_submodule(holder).register_load_state_dict_pre_hook(guard)
+
+
+class LoadGuard:
+    """A `load_state_dict` hook. Building one, as unpickling does in a new process, also guards saving."""
+
+    def __init__(self, rule_names: set[str]) -> None:
+        self.rule_names = rule_names
+        adapters.RULE_NAMES.update(rule_names)
+        _LIBRARIES.watch()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LoadGuard, (self.rule_names,)
+
+    def __call__(self, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+        check_stamps(module, state, prefix)
+        for key in adapters.tripwires_in(state):
+            del state[key]
+
+
+class _Libraries:
+    """Adapts transformers, PEFT and accelerate, once each, and imports none of them.
+
+    A library that is imported later is noticed when it makes its first parameter, before it can save one.
+    """
+
+    def __init__(self) -> None:
+        self.waiting = {
+            ("transformers.modeling_utils", "PreTrainedModel"): _wrap_transformers,
+            ("peft", "get_peft_model_state_dict"): _wrap_peft,
+            ("accelerate.utils", "DynamoBackend"): accelerate.admit_backend,
+        }
+        self.hook: Any = None
+
+    def watch(self) -> None:
+        self.hook = self.hook or register_module_parameter_registration_hook(self.wrap_imported)
+        self.wrap_imported()
+
+    def wrap_imported(self, *_: Any) -> None:
+        for module, name in list(self.waiting):
+            if hasattr(sys.modules.get(module), name):
+                self.waiting.pop((module, name))()
+
+
+def _wrap_transformers() -> None:
+    from transformers import PreTrainedModel
+
+    PreTrainedModel.save_pretrained = huggingface.recording(PreTrainedModel.save_pretrained)
+
+
+def _wrap_peft() -> None:
+    import peft.functional
+
+    wrapped = adapters.including_reads(peft.get_peft_model_state_dict)
+    for module in (peft, peft.functional, peft.peft_model, peft.utils):
+        module.get_peft_model_state_dict = wrapped
+
+
+_LIBRARIES = _Libraries()

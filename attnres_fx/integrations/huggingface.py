@@ -1,0 +1,62 @@
+"""Make `save_pretrained` record the rewrite, in a config that stock `from_pretrained` refuses."""
+
+import functools
+import json
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from attnres_fx.applied import named_rules
+from attnres_fx.saving.record import RECORD_KEY, record_of
+
+# transformers reads this as the name of the weights file, and quotes it when it fails.
+# The config itself still loads, which Trainer, tokenizers and PEFT need.
+REFUSAL_KEY = "transformers_weights"
+_REFUSAL = "This model has Attention Residuals. Load it with attnres_fx.from_pretrained(folder)"
+
+
+def recording(save_pretrained: Callable[..., Any]) -> Callable[..., Any]:
+    """Only the saving model knows whether it has reads: its config may be shared with one that has none."""
+
+    @functools.wraps(save_pretrained)
+    def method(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if not named_rules(model):
+            return save_pretrained(model, *args, **kwargs)
+        config, record = model.config, record_of(model)
+
+        def save_config(folder: str) -> None:
+            del vars(config)["save_pretrained"]
+            config.save_pretrained(folder)
+            _mark(Path(folder, "config.json"), record)
+
+        # The config is written first, so no weights reach the disk or the Hub without it.
+        vars(config)["save_pretrained"] = save_config
+        try:
+            return save_pretrained(model, *args, **kwargs)
+        finally:
+            vars(config).pop("save_pretrained", None)
+
+    return method
+
+
+def _mark(file: Path, record: dict[str, Any]) -> None:
+    def refusing(entries: dict[str, Any]) -> dict[str, Any]:
+        """A tower of a composite model can be loaded alone, from its own part of the config."""
+        return {**entries, REFUSAL_KEY: _REFUSAL} if "model_type" in entries else entries
+
+    config = json.loads(file.read_bytes(), object_hook=refusing)
+    config |= {RECORD_KEY: record, REFUSAL_KEY: _REFUSAL}
+    file.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+
+
+def configs_in(config: Any) -> Iterator[Any]:
+    yield config
+    for value in vars(config).values():
+        if hasattr(value, "sub_configs"):
+            yield from configs_in(value)
+
+
+def remove_marks(configs: Iterable[Any]) -> None:
+    for config in list(configs):
+        vars(config).pop(RECORD_KEY, None)
+        vars(config).pop(REFUSAL_KEY, None)

@@ -1,0 +1,1 @@
+"""Write rewritten models to disk, and read them back."""
