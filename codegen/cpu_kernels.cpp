@@ -1,9 +1,5 @@
 // The read and far kernels for the CPU. They take the same launches as the Triton kernels.
 // Each works on one token at a time, so a row comes from memory once and then stays in the cache.
-#if defined(__GNUC__) && !defined(__clang__)
-#pragma GCC optimize("tree-loop-vectorize")  // Inductor's flags turn it off
-#endif
-
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
@@ -82,12 +78,14 @@ Real sum(int64_t size, Term term) {
 template <class Real>
 class Row {
  public:
-  explicit Row(int64_t size, Real value = 0) : own_(size, value), size_(size), view_(own_.data()) {}
+  explicit Row(int64_t size, Real value = 0) : lines_(size * sizeof(Real) / sizeof(Line) + 1), size_(size) {
+    set([=](int64_t) { return value; });
+  }
   Row(const Row& other) : Row(other.size_) {}
 
   Real operator[](int64_t i) const { return view_[i]; }
   const Real* data() const { return view_; }
-  Real* own() { return own_.data(); }
+  Real* own() { return lines_.data()->elements; }
 
   // An absent buffer leaves the row as it is. One of `Real` is viewed, not copied.
   const Real* load(const Value& buffer, int64_t row) {
@@ -100,11 +98,15 @@ class Row {
 
   template <class Element>
   const Real* set(Element element) {
-    Real* into = own_.data();
-    const int64_t size = size_;
-#pragma omp simd
-    for (int64_t i = 0; i < size; ++i) into[i] = element(i);
-    return view_ = into;
+    return write(own(), element);
+  }
+
+  // `set`, then `store`, in one pass where the buffer holds `Real`.
+  template <class Element>
+  void put(const Value& buffer, int64_t row, Element element) {
+    const bool direct = buffer.kind == (sizeof(Real) == 4 ? FLOAT32 : FLOAT64);
+    write(direct ? static_cast<Real*>(buffer.data) + row * size_ : own(), element);
+    if (!direct) store(buffer, row);
   }
 
   const Real* add(Real factor, const Real* other) {
@@ -128,7 +130,19 @@ class Row {
   }
 
  private:
-  std::vector<Real> own_;
+  struct alignas(64) Line {
+    Real elements[64 / sizeof(Real)];
+  };
+
+  template <class Element>
+  const Real* write(Real* into, Element element) {
+    const int64_t size = size_;
+#pragma omp simd
+    for (int64_t i = 0; i < size; ++i) into[i] = element(i);
+    return view_ = into;
+  }
+
+  std::vector<Line> lines_;
   int64_t size_;
   const Real* view_;
 };
@@ -174,14 +188,14 @@ void read_forward(const Launch& launch, int threads) {
 
   in_parts(launch.count("programs"), threads, threads, [&](int64_t, int64_t start, int64_t end) {
     std::vector<Row<Real>> values(count, Row<Real>(width));
-    Row<Real> mixed(width), other(width), far_lse(1, -INFINITY), stats(2 * count + 3);
+    Row<Real> mixed(width), other(width), zeros(width), far_lse(1, -INFINITY), stats(2 * count + 3);
     Real* stat = stats.own();
     for (int64_t token = start; token < end; ++token) {
       for (size_t j = 0; j < sources.size(); ++j) values[j].load(sources[j], token);
       if (summed) {
-        values.back().load(addends[0], token);
-        if (addends.size() > 1) values.back().add(1, other.load(addends[1], token));
-        values.back().store(summed, token);
+        const Real *left = mixed.load(addends[0], token);
+        const Real *right = addends.size() > 1 ? other.load(addends[1], token) : zeros.data();
+        values.back().put(summed, token, [=](int64_t i) { return left[i] + right[i]; });
         values.back().load(summed, token);  // rounded, as later reads will see it
       }
       Real top = *far_lse.load(read.far_lse, token);
@@ -203,8 +217,7 @@ void read_forward(const Launch& launch, int threads) {
         const Real* row = mixed.data();
         if (read.centered) mixed.set([=, mean = stat[MEAN] = mixed.mean()](int64_t i) { return row[i] - mean; });
         const Real rstd = stat[NORM_RSTD] = 1 / std::sqrt(mixed.dot(row) / width + norm_eps);
-        mixed.set([=](int64_t i) { return row[i] * rstd * multiplier[i] + bias[i]; });
-        mixed.store(normed, token);
+        mixed.put(normed, token, [=](int64_t i) { return row[i] * rstd * multiplier[i] + bias[i]; });
       }
       stats.store(read.stats, token);
     }
@@ -223,7 +236,7 @@ void read_backward(const Launch& launch, int threads) {
 
   auto program = [&](int64_t number, int64_t start, int64_t end) {
     std::vector<Row<Real>> values(count, Row<Real>(width));
-    Row<Real> mixed(width), unit(width), d_mixed(width), other(width), result(width);
+    Row<Real> mixed(width), unit(width), d_mixed(width), other(width), zeros(width), result(width);
     Row<Real> query_sum(width), weight_sum(width), bias_sum(width), stats(2 * count + 3), far_lse(1), d_lse(1);
     for (int64_t token = start; token < end; ++token) {
       const Real* stat = stats.load(read.stats, token);
@@ -256,13 +269,13 @@ void read_backward(const Launch& launch, int threads) {
         const Real d_dot = d_score * rstd, shrink = d_dot * stat[SCORE + 2 * j] * rstd / width;
         *d_lse.own() -= d_score;
         query_sum.add(d_dot, value);
-        result.set([=](int64_t i) { return own * d_mix[i] + d_dot * direction[i] - shrink * value[i]; });
-        if (d_later[j]) result.add(1, other.load(d_later[j], token));
-        result.store(d_sources[j], token);
+        const Real* later = d_later[j] ? other.load(d_later[j], token) : zeros.data();
+        result.put(d_sources[j], token, [=](int64_t i) {
+          return own * d_mix[i] + d_dot * direction[i] - shrink * value[i] + later[i];
+        });
       }
       result.store(d_narrow, token);
-      if (read.far) result.scale(far_share, d_mix);
-      result.store(d_far, token);
+      if (read.far) result.put(d_far, token, [=](int64_t i) { return far_share * d_mix[i]; });
       d_lse.store(d_far_lse, token);
     }
     result.set([&](int64_t i) { return query_sum[i] * read.gain[i]; });

@@ -171,10 +171,19 @@ def _first_use(addend: Node, source: Node) -> Node:
     return min((node for node in source.all_input_nodes if _widened(node) is addend), default=source)
 
 
+def _copy_of(read: Node) -> Node | None:
+    """`stream.copy_(read)`, which is what becomes of a model's `stream += update`."""
+    user = read.next
+    is_copy = op_name(user) == "copy_" and user.args[1:] == (read,)
+    return (
+        user if is_copy and _same_shape(user, read) and value_of(user).dtype == value_of(read).dtype else None
+    )
+
+
 def _norm_after(read: Node, motion: Motion) -> tuple[list[Node], Norm | None]:
     """The norm of the read, and the reshapes of its token dimensions on the way there."""
     reshapes: list[Node] = []
-    value = read
+    value = _copy_of(read) or read
     while (norm := match_norm(value)) is None:
         user = next(iter(value.users), None)
         if user is None or len(value.users) > 1 or op_name(user) not in RESHAPES or user.args[0] is not value:
@@ -189,7 +198,6 @@ def _norm_after(read: Node, motion: Motion) -> tuple[list[Node], Norm | None]:
         reshapes.append(value := user)
     movable = (
         motion.stretch(norm.output) == motion.stretch(read)
-        and motion.is_settled(read, read)
         and all(motion.can_hoist(parameter, read) for parameter in (norm.weight, norm.bias))
         and (not reshapes or set(value.users) <= norm.nodes)
     )

@@ -46,8 +46,11 @@ def load_module(source: str) -> ModuleType:
 def load_library(source: str) -> ctypes.CDLL:
     """Build C++ with Inductor's compiler and flags, into its cache."""
     from torch._inductor.codecache import CppCodeCache
+    from torch._inductor.cpp_builder import is_gcc
 
-    return CppCodeCache.load(source)
+    # Inductor vectorises its own loops, so it tells GCC not to.
+    flags = ("-ftree-loop-vectorize", "-ffp-contract=fast") if is_gcc() else ()
+    return CppCodeCache.load_async(source, extra_flags=flags)()
 
 
 def has_triton() -> bool:
