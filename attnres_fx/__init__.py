@@ -9,6 +9,7 @@ from attnres_fx.diagnostics import diagnose, plain_twin
 from attnres_fx.errors import AttnResError
 from attnres_fx.integrations.adapters import peft_config
 from attnres_fx.integrations.optimizers import param_groups
+from attnres_fx.live.tensor_parallel import distribute_reads
 from attnres_fx.ops import read
 from attnres_fx.profiling import profile
 from attnres_fx.rules import Rule
@@ -21,6 +22,8 @@ __all__ = [
     "Rule",
     "apply",
     "compile",
+    "diagnose",
+    "distribute_reads",
     "explain",
     "export_reads",
     "from_pretrained",
@@ -28,6 +31,8 @@ __all__ = [
     "load",
     "param_groups",
     "peft_config",
+    "plain_twin",
+    "profile",
     "queries",
     "read",
     "rewrite",

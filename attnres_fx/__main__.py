@@ -1,0 +1,3 @@
+from attnres_fx.cli import main
+
+raise SystemExit(main())
