@@ -24,12 +24,16 @@ def wide_dtype(tensors: Iterable[Tensor | None], least: torch.dtype = torch.floa
     )
 
 
-def direction_of(query: Tensor, gain: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return query.to(dtype) if gain is None else query.to(dtype) * gain.to(dtype)
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)  # a read of one token is bound by op count
+
+
+def _direction(query: Tensor, gain: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return _cast(query, dtype) if gain is None else _cast(_cast(query, dtype) * gain, dtype)
 
 
 def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
-    kind = tensor.device.type
+    kind = "cpu" if tensor.is_cpu else tensor.device.type
     if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
         return torch.autocast(kind, enabled=False)
     return contextlib.nullcontext()
@@ -38,16 +42,17 @@ def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
 def _product(left: Tensor, right: Tensor) -> Tensor:
     """A batched matmul in which one side is a single row or column. A GPU's matmul might round to TF32."""
     if left.is_cpu and not torch.compiler.is_compiling():
-        return left @ right
+        return torch.bmm(left, right)
     return (left.unsqueeze(-1) * right.unsqueeze(-3)).sum(-2)
 
 
-def _stack(sources: Sequence[Tensor]) -> Tensor:
-    return torch.stack(list(sources), -2).to(wide_dtype(sources))
+def _stack(sources: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    """[tokens, sources, d]"""
+    return _cast(torch.stack(list(sources), -2), dtype).reshape(-1, len(sources), sources[0].shape[-1])
 
 
 def _weigh(values: Tensor, direction: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
-    """The softmax over `values`, [..., sources, d], with the scores and the rstd behind it."""
+    """The softmax over the sources in `values`, with the scores and the rstd behind it."""
     length = torch.linalg.vector_norm(values, dim=-1)
     rstd = torch.addcmul(torch.full_like(length, eps), length, length, value=1 / values.shape[-1]).rsqrt()
     scores = (values @ direction) * rstd
@@ -57,19 +62,17 @@ def _weigh(values: Tensor, direction: Tensor, eps: float) -> tuple[Tensor, Tenso
 def depth_weights(sources: Sequence[Tensor], query: Tensor, gain: Tensor | None, eps: float) -> Tensor:
     """The softmax over sources, shaped [..., len(sources)], in at least fp32."""
     with without_autocast(query):
-        values = _stack(sources)
-        return _weigh(values, direction_of(query, gain, values.dtype), eps)[0]
+        wide = wide_dtype(sources)
+        weights = _weigh(_stack(sources, wide), _direction(query, gain, wide), eps)[0]
+    return weights.view(*sources[0].shape[:-1], len(sources))
 
 
 def _mix(sources: Sequence[Tensor], direction: Tensor, eps: float, scale: float) -> tuple[Tensor, ...]:
-    """The read, then what `_weigh` gives."""
-    values = _stack(sources)
+    """The read, [tokens, 1, d], then what `_weigh` gives."""
+    values = _stack(sources, direction.dtype)
     weighing = _weigh(values, direction, eps)
     weights = weighing[0] if scale == 1 else weighing[0] * scale
-    mixed = _product(weights.unsqueeze(-2), values).squeeze(-2)
-    # A copy, since autograd forbids changing a custom function's view in place.
-    dtype = wide_dtype(sources, sources[0].dtype)
-    return mixed.to(dtype, memory_format=torch.contiguous_format, copy=True), *weighing
+    return _product(weights.unsqueeze(1), values), *weighing
 
 
 class _LeanRead(torch.autograd.Function):
@@ -86,29 +89,32 @@ class _LeanRead(torch.autograd.Function):
     def backward(ctx: Any, d_mixed: Tensor) -> tuple[Tensor | None, ...]:
         weights, scores, rstd, direction, *sources = ctx.saved_tensors
         with without_autocast(direction):
-            values = _stack(sources)
+            values, (*tokens, width) = _stack(sources, direction.dtype), sources[0].shape
             if torch.is_grad_enabled():  # a second derivative must see through them
                 weights, scores, rstd = _weigh(values, direction, ctx.eps)
-            width, d_mixed = values.shape[-1], d_mixed.to(values.dtype)
-            weights_scaled = weights if ctx.scale == 1 else weights * ctx.scale
-            pulls = weights_scaled * _product(values, d_mixed.unsqueeze(-1)).squeeze(-1)
+            shares = weights if ctx.scale == 1 else weights * ctx.scale
+            pulls = shares * _product(values, d_mixed.mT).squeeze(-1)
             d_dots = torch.addcmul(pulls, weights, pulls.sum(-1, keepdim=True), value=-1) * rstd
-            d_values = weights_scaled.unsqueeze(-1) * d_mixed.unsqueeze(-2)
+            d_values = shares.unsqueeze(-1) * d_mixed
             d_values.addcmul_(d_dots.unsqueeze(-1), direction)
             d_values.addcmul_((d_dots * scores * rstd).unsqueeze(-1), values, value=-1 / width)
-            d_direction = values.view(-1, width).T @ d_dots.flatten()
-        return None, None, d_direction, *d_values.unbind(-2)
+            d_direction = values.flatten(0, 1).T @ d_dots.flatten()
+        return None, None, d_direction, *d_values.view(*tokens, len(sources), width).unbind(-2)
 
 
 def _read(sources: Sequence[Tensor], query: Tensor, gain: Tensor | None, eps: float, scale: float) -> Tensor:
+    dtype = wide_dtype(sources, sources[0].dtype)
     with without_autocast(query):
-        direction = direction_of(query, gain, wide_dtype(sources))
+        direction = _direction(query, gain, torch.promote_types(dtype, torch.float32))
         if needs_plain_backward([direction, *sources]):
-            return _LeanRead.apply(eps, scale, direction, *sources)
-        return _mix(sources, direction, eps, scale)[0]
+            mixed = _LeanRead.apply(eps, scale, direction, *sources)
+        else:
+            mixed = _mix(sources, direction, eps, scale)[0]
+    return _cast(mixed.view(sources[0].shape), dtype)
 
 
 _LIBRARY.impl("read", _read, "CompositeImplicitAutograd")
+_LIBRARY.impl("read", _read, "FuncTorchBatchedDecomposition")
 READ = torch.ops.attnres.read.default
 
 

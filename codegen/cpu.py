@@ -47,11 +47,11 @@ def score_forward(sources: Sequence[Tensor], terms: Sequence[Tensor], eps: float
     dots, lengths = [], []
     with without_autocast(directions):
         for source in sources:
-            value = source.to(wide)
+            value = source.to(wide).reshape(-1, width)
             dots.append(value @ directions.T)
             lengths.append(torch.linalg.vector_norm(value, dim=-1))
         rstds = (torch.stack(lengths).square() / width + eps).rsqrt()
-        return (torch.stack(dots) * rstds.unsqueeze(-1)).contiguous(), rstds.contiguous()
+        return torch.stack(dots) * rstds.unsqueeze(-1), rstds
 
 
 def score_backward(
@@ -60,10 +60,8 @@ def score_backward(
     (reads, width), wide = directions.shape, directions.dtype
     d_sources, d_directions = [], directions.new_zeros(reads, width)
     for source, d_dot, shrink, later in zip(sources, d_dots.to(wide), shrinks, d_later, strict=True):
-        value, d_dot = source.to(wide).reshape(-1, width), d_dot.reshape(-1, reads)
-        d_value = value.new_empty(source.shape)
-        torch.addcmul(later, source, shrink.unsqueeze(-1), value=-1, out=d_value)
-        d_value.view(-1, width).addmm_(d_dot, directions)
-        d_sources.append(d_value.to(source.dtype))
+        value = source.to(wide).reshape(-1, width)
+        d_value = torch.addcmul(later.reshape(-1, width), value, shrink.unsqueeze(-1), value=-1)
+        d_sources.append(d_value.addmm_(d_dot, directions).view(source.shape).to(source.dtype).contiguous())
         d_directions.addmm_(d_dot.T, value)
     return d_sources, d_directions

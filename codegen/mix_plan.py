@@ -10,7 +10,7 @@ PACKING_TOKENS = 8192  # fewer tokens need a program each to fill the device
 
 
 def mix_forward(run: Runner, sources: Sequence[Buffer], weights: Buffer) -> list[Buffer]:
-    """`weights` is [..., reads, sources]. The sources have one dtype."""
+    """`weights` is [tokens, reads, sources]. The sources have one dtype."""
     tokens, width = rows_and_width(sources[0])
     reads = int(weights.shape[-2])
     tile_reads = min(power_of_two(reads), 16)

@@ -65,7 +65,7 @@ def read_forward(
     summed, raw, normed = (
         dtype and run.like(stream, dtype) for dtype in (spec.summed, spec.raw, spec.normed)
     )
-    stats = run.empty([*stream.shape[:-1], 2 * count + 3], wide) if keep_stats else None
+    stats = run.empty([tokens, 2 * count + 3], wide) if keep_stats else None
 
     warps = min(max(block // 512, 1), 16)
     columns = max(block // (32 * warps), 1)

@@ -15,11 +15,11 @@ def score_forward(
 ) -> tuple[Buffer, Buffer]:
     """The directions, [reads, width], are the sum of `terms`, which have the sources' dtype.
 
-    Gives the scores, [sources, ..., reads], and the rstd of each source, [sources, ...].
+    Gives the scores, [sources, tokens, reads], and the rstd of each source, [sources, tokens].
     """
     tokens, width = rows_and_width(sources[0])
     reads, itemsize = int(terms[0].shape[0]), sources[0].dtype.itemsize
-    rows = [len(sources), *sources[0].shape[:-1]]
+    rows = [len(sources), tokens]
     scores, rstds = run.empty([*rows, reads], wide_dtype(sources)), run.empty(rows, wide_dtype(sources))
 
     tile_tokens = 64 if len(sources) * run.expected(tokens) >= 48 * run.processors else 32

@@ -114,7 +114,8 @@ def stack_directions(
             head = (terms[-1].view(torch.int32) & -(1 << _DROPPED_BITS[dtype])).view(wide)
             terms[-1:] = head, terms[-1] - head
         terms = [term.to(dtype) for term in terms]
-    return padded, terms, *directions.unbind()
+    # Inductor stacks up to eight gradients in one kernel, and more in a kernel each.
+    return padded, terms, *(row for rows in directions.split(8) for row in rows.unbind())
 
 
 class _Score(torch.autograd.Function):
@@ -150,19 +151,20 @@ def score_sources(
     reads: int,
     eps: float,
 ) -> tuple[Tensor, ...]:
-    """Gives the scores, [sources, ..., reads], against the directions from row `first`, and the sources."""
+    """Gives the scores, [sources, tokens, reads], against the directions from row `first`, and the sources."""
     rows = slice(first, first + reads)
     return _Score.apply(eps, [term[rows] for term in terms], directions[rows], *_dense(sources))
 
 
 def far_softmax(scores: Sequence[Tensor], *, firsts: Sequence[int], reads: int) -> tuple[Tensor, ...]:
-    """Gives a group's softmax over its far sources, [..., reads, sources], and each read's log-sum-exp."""
+    """Gives a group's softmax over its far sources, [tokens, reads, sources], and each read's log-sum-exp."""
     pieces = [
-        batch[..., first : first + reads].movedim(0, -1) for batch, first in zip(scores, firsts, strict=True)
+        batch[..., first : first + reads].permute(1, 2, 0)
+        for batch, first in zip(scores, firsts, strict=True)
     ]
     logits = torch.cat(pieces, -1)
     lse = logits.logsumexp(-1, keepdim=True)
-    return (logits - lse).exp().contiguous(), *lse.squeeze(-1).movedim(-1, 0).contiguous().unbind()
+    return (logits - lse).exp().contiguous(), *lse.squeeze(-1).T.contiguous().unbind()
 
 
 class _Mix(torch.autograd.Function):

@@ -31,7 +31,9 @@ def textbook_read(sources, query, gain, eps, scale):
 
 
 class Chain(nn.Module):
-    """Each sublayer sums `fanout` linear maps of its input, or with none is a sine."""
+    """Each sublayer is an activation of its input, or of the sum of `fanout` linear maps of it."""
+
+    activation = staticmethod(torch.sin)
 
     def __init__(self, writes=6, block=2, width=24, norm="rms", fanout=0, checkpointed=False):
         super().__init__()
@@ -50,7 +52,7 @@ class Chain(nn.Module):
         for index in range(first, min(first + 2, len(self.queries))):
             normed = self.norm(hidden, self.weights[index], self.biases[index])
             terms = [linear(normed) for linear in self.maps[index]] or [normed]
-            update = sum(terms[1:], terms[0]).sin().to(hidden.dtype)
+            update = self.activation(sum(terms[1:], terms[0])).to(hidden.dtype)
             sources = (*sources[:-1], sources[-1] + update) if index % self.block else (*sources, update)
             hidden = self.read(sources, self.queries[index], self.gains[index], 1e-6, float(len(sources)))
         return hidden, *sources
@@ -92,7 +94,7 @@ def errors(run, model, x):
 
 
 class Passes:
-    """A backend that runs the passes, keeps their graphs, and hands the last to `then` and not to Inductor."""
+    """A backend that runs the passes, keeps each graph, and hands it to `then` and not to Inductor."""
 
     def __init__(self, then="eager", **options):
         self.then, self.options, self.graphs = then, Options(**options), []

@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 
 
 def needs_plain_backward(tensors: Iterable[Tensor]) -> bool:
-    """Whether autograd records, with neither `torch.func` nor forward mode, which need more than a backward."""
+    """Whether autograd records, outside `torch.func` and forward mode, which need more than a backward."""
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return False
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)

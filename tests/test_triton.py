@@ -1,0 +1,175 @@
+"""The Triton kernels without a GPU: interpreted, built for sm_90, and inside Inductor's CUDA output."""
+
+import re
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from attnres_fx.codegen import kernels, mix_plan, read_plan, score_plan
+from attnres_fx.codegen.launch import Runner
+from attnres_fx.codegen.read_plan import ReadSpec
+from attnres_fx.codegen.steps import score_sources, stack_directions
+from tests.chains import Chain, Passes, errors
+from tests.without_gpu import CudaOutput, build, interpreted
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+
+
+def interpreted_errors(model, x, schedule="two_phase", wrap=lambda run: run):
+    with interpreted():
+        return errors(wrap(torch.compile(model, backend=Passes(schedule=schedule), fullgraph=True)), model, x)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "chain"),
+    [
+        ("two_phase", dict(writes=7, block=3, norm="layer", fanout=3)),
+        ("two_phase", dict(writes=8, block=1, norm="unknown", width=131)),
+        ("two_phase", dict(writes=4, block=2, norm="offset", width=1536)),
+        ("two_phase", dict(writes=20, block=20, norm="bare", width=5)),
+        ("direct", dict(writes=4, block=1, width=7168)),
+        ("direct", dict(writes=14, block=1, width=8)),
+    ],
+)
+def test_interpreted_fp32_matches_float64(schedule, chain):
+    model = Chain(**chain)
+    found = interpreted_errors(model, torch.randn(3, len(model.queries[0])), schedule)
+    assert max(found.values()) < 2e-5, found
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_interpreted_half_precision_is_no_worse_than_the_definition(dtype):
+    model, x = Chain(writes=8, block=3, width=96).to(dtype), torch.randn(16, 96).to(dtype)
+    plain = model.textbook(dtype)
+    ours, theirs = interpreted_errors(model, x), errors(plain, plain, x)
+    assert all(ours[name] <= theirs[name] for name in ours), (ours, theirs)
+
+
+def test_interpreted_autocast():
+    found = interpreted_errors(Chain(writes=4, fanout=2), torch.randn(8, 24), wrap=torch.autocast("cpu"))
+    assert max(found.values()) < 0.05
+
+
+@pytest.mark.parametrize(("sources", "reads"), [(3, 6), (8, 8), (35, 17)])
+def test_interpreted_mix_with_packed_tokens_and_several_launches(sources, reads, monkeypatch):
+    monkeypatch.setattr(mix_plan, "PACKING_TOKENS", 1)
+    values, d_fars, weights = (
+        torch.randn(sources, 3, 70),
+        torch.randn(reads, 3, 70),
+        torch.rand(3, reads, sources),
+    )
+    later = [value.cos() if index % 2 else None for index, value in enumerate(values)]
+    with interpreted():
+        fars = kernels.mix_forward(list(values), weights)
+        d_values, d_weights = kernels.mix_backward(list(values), weights, list(d_fars), later)
+    expected = torch.einsum("trs,rtd->std", weights, d_fars)
+    expected[1::2] += values[1::2].cos()
+    torch.testing.assert_close(torch.stack(fars), torch.einsum("trs,std->rtd", weights, values))
+    torch.testing.assert_close(torch.stack(d_values), expected)
+    torch.testing.assert_close(d_weights, torch.einsum("rtd,std->trs", d_fars, values))
+
+
+@pytest.mark.parametrize("parameters", [BF16, FP32])
+def test_interpreted_scores_of_bf16_sources_keep_fp32_accuracy(parameters):
+    queries, gains = torch.randn(2, 16, 200).to(parameters)
+    sources = torch.randn(2, 70, 200).bfloat16()
+    with interpreted():
+        directions, terms, *_ = stack_directions(list(queries), list(gains), dtype=BF16, padding=0)
+        scores, *_ = score_sources(list(sources), directions, terms, first=0, reads=16, eps=0.0)
+    keys = torch.nn.functional.normalize(sources.double(), dim=-1) * 200**0.5
+    torch.testing.assert_close(scores.double(), keys @ (queries.double() * gains).T, rtol=0, atol=3e-5)
+
+
+def planned(width, dtype, near=2, far=7, reads=6, tokens=16_384):
+    """Each kernel's launch at a real size."""
+
+    def empty(*shape, dtype=dtype):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    launches, row, vector, scalars = [], empty(tokens, width), empty(width), empty(tokens, dtype=FP32)
+    run, spec = Runner(torch.device("meta"), launches.append), ReadSpec(1e-6, 3.0, dtype, None, dtype)
+    parameters = (row, scalars, empty(width, dtype=FP32), None, vector, None)
+    stats = read_plan.read_forward(run, [row] * (near - 1), [row, row], *parameters, True, *spec)[-1]
+    read_plan.read_backward(run, [row] * near, *parameters, stats, None, [row], [row] * near, None, *spec)
+    weights = empty(tokens, reads, far, dtype=FP32)
+    mix_plan.mix_forward(run, [row] * far, weights)
+    mix_plan.mix_backward(run, [row] * far, weights, [row] * reads, [row] * far)
+    _, rstds = score_plan.score_forward(run, [row] * 2, [empty(64, width)] * (4 // dtype.itemsize), 1e-6)
+    d_dots = empty(2, tokens, 64, dtype=BF16 if dtype == BF16 else FP32)
+    score_plan.score_backward(run, [row] * 2, empty(64, width, dtype=FP32), d_dots, rstds, [row] * 2)
+    return launches
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("shape", "spill"),
+    [
+        (dict(width=2048, dtype=BF16), 0),
+        (dict(width=4096, dtype=FP16, reads=12), 64),
+        (dict(width=768, dtype=FP32), 64),
+        (dict(width=7168, dtype=BF16, near=1, reads=24, tokens=4096), 256),
+    ],
+)
+def test_builds_for_sm90_with_wide_accesses_and_no_atomics(shape, spill):
+    for launch in planned(**shape):
+        kernel = build(launch)
+        assert kernel.spilled <= spill, launch.name
+        assert kernel.shared <= 99 * 1024, launch.name  # what the smallest supported GPU has
+        assert not re.search(r"\b(atom|red)\.", kernel.ptx), launch.name
+        if launch.template != "sum_shares":
+            assert re.search(r"st\.global\.v4", kernel.ptx), launch.name
+            assert not re.search(r"(ld|st)\.global\S*\.b16", kernel.ptx), launch.name
+
+
+def through_cuda_output(model, schedule, **settings):
+    output = CudaOutput()
+    return output, torch.compile(model, backend=Passes(output, schedule=schedule), fullgraph=True, **settings)
+
+
+class Opaque(Chain):
+    """Sublayers are bare matmuls, so any kernel on the stream is the chain's own."""
+
+    activation = staticmethod(lambda update: update)
+
+
+def stream_kernels(code, size):
+    """Inductor's own launches that cover a whole stream."""
+    calls = re.findall(r"^ +triton_\w+\.run\((.*)\)", code, flags=re.M)
+    return [
+        call for call in calls if re.search(rf"\b({size[0] * size[1]}|{size[0]}, {size[1]}), stream", call)
+    ]
+
+
+@pytest.mark.slow
+def test_cuda_output_for_training_runs_and_leaves_inductor_only_the_first_norm():
+    model, x = Opaque(writes=6, block=2, width=32, fanout=1).bfloat16(), torch.randn(7, 32).bfloat16()
+    output, run = through_cuda_output(model, "two_phase")
+    assert max(errors(run, model, x).values()) < 0.03
+    for index, direction in enumerate(["forward", "backward"]):
+        launches = output.launches(index)
+        assert launches.count(f"attnres_read_{direction}") == 6
+        assert {f"attnres_mix_{direction}", f"attnres_score_{direction}"} <= {*launches}
+        assert len(stream_kernels(output.codes[index], x.shape)) == 1
+    assert all(".target sm_90" in ptx for ptx in output.build_ours())
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_cuda_output_for_decoding_is_one_kernel_a_write():
+    model, x = Opaque(writes=4, block=2, width=32, fanout=1), torch.randn(1, 1, 32)
+    output, run = through_cuda_output(model, "auto")
+    torch.testing.assert_close(run(x), model.textbook()(x.double()).float())
+    assert output.launches(0)[1:] == ["attnres_read_forward"] * 4
+    assert output.build_ours()
+
+
+@pytest.mark.slow
+def test_cuda_output_with_dynamic_shapes_and_checkpoints():
+    model = Chain(writes=4, block=2, width=32, norm="layer", checkpointed=True)
+    output, run = through_cuda_output(model, "two_phase", dynamic=True)
+    for tokens in (5, 9):
+        assert max(errors(run, model, torch.randn(tokens, 32)).values()) < 1e-5
+    assert len(output.codes) == 2 and "attnres_mix_forward" in output.launches(1)
+    assert output.build_ours()
