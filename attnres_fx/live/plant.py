@@ -14,6 +14,7 @@ from attnres_fx.errors import StreamError
 from attnres_fx.internals import eager
 from attnres_fx.live import checkpointing
 from attnres_fx.live.script import Entry, Layer
+from attnres_fx.live.tensor_parallel import notice_token_shards
 from attnres_fx.live.tracker import Tracker, active_trackers
 from attnres_fx.rules import Rule
 
@@ -91,11 +92,11 @@ def _run_chains(
 ) -> Any:
     if not entries:
         return method(module, *args, **kwargs)
+    notice_token_shards(module, entries[0].script.key)
     tracker = Tracker(entries[0].script, module)
     with tracker:
         output = _run_chains(entries[1:], method, module, args, kwargs)
-    if entries[0].traced:
-        tracker.finish()
+    tracker.finish(must_have_run=entries[0].traced)
     return output
 
 

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from attnres_fx.ops import scaled_read
 from attnres_fx.rules.base import Rule, Site, State
+from attnres_fx.rules.shards import Shards, local_weight
 
 
 class AttnRes(Rule):
@@ -28,5 +29,9 @@ class AttnRes(Rule):
         return *state[:-1], state[-1] + update
 
     def read(self, state: State) -> Tensor:
+        return self.read_shard(state, None)
+
+    def read_shard(self, state: State, shards: Shards | None) -> Tensor:
+        query, gain = local_weight(self.query, shards), local_weight(self.gain, shards)
         scale = len(state) if self.site.mix == "sum" else 1
-        return scaled_read(state, self.query, self.gain, self.site.eps, float(scale))
+        return scaled_read(state, query, gain, self.site.eps, float(scale))

@@ -7,6 +7,8 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
+from attnres_fx.errors import StreamError
+from attnres_fx.rules.shards import Shards, from_local, is_distributed, to_local, token_placements
 from attnres_fx.rules.stamp import Stamped
 
 State = tuple[Tensor, ...]
@@ -44,6 +46,8 @@ class Rule(Stamped):
             {"rule": type(self).__name__, "block_size": site.block_size, "mix": site.mix, "eps": site.eps}
         )
         self.site = site
+        self.shards: Shards | None = None  # how ranks share a stream of plain tensors
+        self.sharding_doubt = ""  # why they might, while `shards` is unknown
 
     def start(self, embedding: Tensor) -> State:
         return (embedding,)
@@ -54,11 +58,46 @@ class Rule(Stamped):
     def read(self, state: State) -> Tensor:
         raise NotImplementedError
 
+    def read_shard(self, state: State, shards: Shards) -> Tensor:
+        """`read` under tensor or sequence parallelism, where the state holds this rank's tokens."""
+        if (
+            any(shards.split)
+            and torch.is_grad_enabled()
+            and any([p.requires_grad for p in self.parameters()])
+        ):
+            raise StreamError(
+                f"{type(self).__name__} does not sum its gradients over ranks that hold different tokens. "
+                'Use rule="attnres", or tensor parallelism without sequence parallelism.'
+            )
+        return self.read(state)
+
     def reset_parameters(self) -> None:
         """Give the parameters their initial values. Also runs when they leave the meta device."""
 
     def forward(self, update: Tensor, stream: Tensor, state: State) -> tuple[Tensor, State]:
         """What stands in place of `stream + update`, and the new state. The first write gets no state."""
+        if not is_distributed(stream):
+            if self.sharding_doubt and self.shards is None and torch.is_grad_enabled():
+                raise StreamError(
+                    f"{self.sharding_doubt}, so ranks may hold different tokens, which changes the reads' "
+                    "gradients. Say so with attnres_fx.distribute_reads(model, mesh, sequence_parallel=...)."
+                )
+            return self._step(update, stream, state, self.shards)
+        # The state stays local, so that the backend sees and fuses plain tensors.
+        placements = token_placements(stream)
+        shards = Shards(stream.device_mesh, tuple([placement.is_shard() for placement in placements]))  # type: ignore[attr-defined]
+        update = to_local(update if update.shape == stream.shape else update.expand_as(stream), placements)
+        if state and state[0].shape[: update.dim() - 1] != update.shape[:-1]:
+            raise StreamError(
+                "The stream's tokens were reshaped or moved between ranks, and its depth sources were not. "
+                "Keep one shape and placement from the embedding to the last layer."
+            )
+        read, state = self._step(update, to_local(stream, placements), state, shards)
+        return from_local(read, stream, placements), state
+
+    def _step(
+        self, update: Tensor, stream: Tensor, state: State, shards: Shards | None
+    ) -> tuple[Tensor, State]:
         dtype = torch.promote_types(stream.dtype, update.dtype)
         if update.shape != stream.shape:
             update = update.expand_as(stream)
@@ -70,16 +109,16 @@ class Rule(Stamped):
         if state[0].shape != update.shape:
             update = _with_token_shape(update, state[0])
         state = self.write(state, update)
-        read = self.read(state)
+        read = self.read(state) if shards is None else self.read_shard(state, shards)
         if read.shape != stream.shape:
             read = read.reshape(stream.shape)
         return read if read.dtype == dtype else read.to(dtype), state
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # A model's own init does not know these parameters, so `to_empty` must not leave them as garbage.
-        was_meta = any(parameter.is_meta for parameter in self.parameters())
+        emptied = "to_empty" in getattr(fn, "__qualname__", "") or any(p.is_meta for p in self.parameters())
         super()._apply(fn, recurse)
-        if was_meta and not any(parameter.is_meta for parameter in self.parameters()):
+        if emptied and not any(parameter.is_meta for parameter in self.parameters()):
             self.reset_parameters()
         return self
 
