@@ -13,6 +13,7 @@ from attnres_fx.passes.liveness import Liveness, calls_within, is_static, source
 
 FLOPS_PER_ELEMENT = 16  # what moving one element is charged, after fusion
 SLACK = 1.02  # estimates this close count as equal, and bytes decide
+REACH = 32  # how many stages apart the search moves work in one go
 
 _LEFT_MATRIX = {"linear": 0, "matmul": 0, "mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
 
@@ -112,9 +113,10 @@ def _least_maximum(cost_before: np.ndarray, stages: int) -> np.ndarray:
 
 
 def _descend(layout: np.ndarray, score: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-    """Moves one segment from any stage to any other for as long as that lowers the score."""
+    """Moves one segment from one stage to another for as long as that lowers the score."""
     index = np.arange(len(layout))
     first, stop = np.triu_indices(len(layout) - 1, 1)
+    first, stop = first[stop - first <= REACH], stop[stop - first <= REACH]
     shifts = ((first[:, None] < index) & (index <= stop[:, None])).astype(int)
     moves = np.concatenate([np.zeros_like(layout)[None], shifts, -shifts])
     while True:

@@ -14,7 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import attnres_fx
-from attnres_fx.errors import NotAppliedError, OptionError, PipelineError
+from attnres_fx.errors import CheckpointError, NotAppliedError, OptionError, PipelineError
 from attnres_fx.passes.cuts import SLACK
 from attnres_fx.pipeline import partition
 from tests import reference
@@ -147,7 +147,7 @@ def test_a_meta_llama_is_materialised_by_rank_and_starts_the_same_in_every_layou
     model, plan = plan_for(ranks=4)
     (module,) = plan.modules(1, "cpu")
     real = {name for name, parameter in model.named_parameters() if not parameter.is_meta}
-    assert real == module.state_dict().keys()
+    assert real == dict(module.named_parameters()).keys()
     assert torch.equal(module.get_buffer("model.rotary_emb.inv_freq"), llama().model.rotary_emb.inv_freq)
 
     state, other = whole_state(plan), whole_state(plan_for(ranks=2, stages_per_rank=3)[1])
@@ -158,6 +158,16 @@ def test_a_meta_llama_is_materialised_by_rank_and_starts_the_same_in_every_layou
     first, last = (state[f"model.layers.{index}.mlp.up_proj.weight"] for index in (0, 3))
     assert first.std() == pytest.approx(0.02, rel=0.2)
     assert not torch.equal(first, last)
+
+
+def test_a_stage_refuses_weights_of_another_block_size_and_a_plan_another_rule():
+    (module,) = partition(attnres_fx.apply(llama(2), block_size=2), tokens(), ranks=2).modules(0, "cpu")
+    before = [parameter.clone() for parameter in module.parameters()]
+    with pytest.raises(CheckpointError, match="block_size=1"):
+        module.load_state_dict(attnres_fx.apply(llama(2), block_size=1).state_dict(), strict=False)
+    assert all(map(torch.equal, before, module.parameters()))
+    with pytest.raises(PipelineError, match="Highway rule"):
+        partition(attnres_fx.apply(llama(2), rule="highway"), tokens(), ranks=2)
 
 
 def test_a_checkpoint_moves_between_one_device_and_any_layout(tmp_path):
@@ -262,7 +272,7 @@ def test_an_awkward_model(alone):
     assert model.calls == 4
 
 
-@pytest.mark.parametrize("name", ["gpt2", "opt", "mixtral", "t5", "timm_vit", "llama_lora"])
+@pytest.mark.parametrize("name", ["gpt2", "opt", "mixtral", "whisper", "timm_vit", "llama_lora"])
 def test_third_party_models(alone, name):
     def build():
         torch.manual_seed(0)

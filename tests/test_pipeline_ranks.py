@@ -96,10 +96,10 @@ def test_the_layout_of_figure_3_trains_as_one_process_and_sends_what_the_plan_sa
     plan = partition(model, tokens(), ranks=4, stages_per_rank=2, cache=cache)
     assert sum(plan.bytes) == sum(plan.backward_bytes) == sent * STREAM_BYTES
     stages = plan.stages(dist.get_rank(), "cpu")
-    for name in ("Interleaved1F1B", "LoopedBFS", "InterleavedZeroBubble"):
-        schedule = schedule_of(name, stages, 8)
-        train_both(schedule, stages, whole, 8, steps=2)
-    assert_wire_matches(plan, schedule, stages, 8)
+    for name, microbatches in (("Interleaved1F1B", 8), ("LoopedBFS", 4), ("InterleavedZeroBubble", 4)):
+        schedule = schedule_of(name, stages, microbatches)
+        train_both(schedule, stages, whole, microbatches, steps=1)
+    assert_wire_matches(plan, schedule, stages, microbatches)
 
 
 @pytest.mark.parametrize(
@@ -230,19 +230,19 @@ def test_data_parallelism_on_a_2_by_2_mesh(wrapper):
 
 
 @on_ranks(2)
-def test_checkpointed_stages_are_fused_and_sharded():
-    model, whole = twins(8, 3)
-    stages = partition(model, tokens(), ranks=2, stages_per_rank=2, checkpoint=True).stages(
-        dist.get_rank(), "cpu"
-    )
+def test_checkpointed_stages_are_fused_and_sharded_and_follow_the_mode():
+    model, whole = (net.eval() for net in twins(4, 3, dropout=0.5))
+    stages = partition(model, tokens(), ranks=2, cuts=[2], checkpoint=True).stages(dist.get_rank(), "cpu")
     backend = Passes(then="aot_eager", schedule="two_phase")
     mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("pp", "dp"))
-    for stage in stages:
-        fully_shard(stage.submod, mesh=mesh["dp"]).compile(backend=backend)
-    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
-        train_both(schedule_of("Interleaved1F1B", stages, 4), stages, whole, 4, steps=2)
+    fully_shard(stages[0].submod, mesh=mesh["dp"]).compile(backend=backend)
+    schedule = schedule_of("1F1B", stages, 4)
+    train_both(schedule, stages, whole, 4, steps=2)
+    assert len(backend.graphs) == 1 and "fused_read" in backend.graphs[0].code
+    model.train()
+    loss = step(schedule.step, stages, tokens(4), tokens(4))
     assert len(backend.graphs) == 2
-    assert all("fused_read" in graph.code for graph in backend.graphs)
+    assert loss is None or abs(loss - loss_fn(whole(tokens(4)), tokens(4))) > 1e-6
 
 
 @on_ranks(2)

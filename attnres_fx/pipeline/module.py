@@ -2,12 +2,13 @@
 
 import types
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from torch import Tensor, nn
 
 from attnres_fx.errors import PipelineError
 from attnres_fx.passes.partition import StageGraph
+from attnres_fx.rules.stamp import Stamped, check_stamps
 
 
 class StageModule(nn.Module):
@@ -26,16 +27,18 @@ class StageModule(nn.Module):
         self._aliases = {name: aliases[name] for name in tensors}
         for name, tensor in tensors.items():
             *parents, attribute = name.split(".")
-            holder: nn.Module = self
+            holder, original = cast(nn.Module, self), model
             for parent in parents:
+                original = original.get_submodule(parent)
                 if parent not in dict(holder.named_children()):
-                    holder.add_module(parent, nn.Module())
+                    child = Stamped(original.settings) if isinstance(original, Stamped) else nn.Module()
+                    holder.add_module(parent, child)
                 holder = holder.get_submodule(parent)
             if isinstance(tensor, nn.Parameter):
                 holder.register_parameter(attribute, tensor)
             else:
                 holder.register_buffer(attribute, tensor, persistent=name in saved)
-        self.register_load_state_dict_pre_hook(_fill_in_tied)
+        self.register_load_state_dict_pre_hook(_before_loading)
 
     def use_graph(self, graph: StageGraph) -> None:
         if missing := [name for name in graph.state if name not in self._aliases]:
@@ -67,8 +70,9 @@ def stage_class(index: int) -> Callable[..., StageModule]:
     return type(StageModule.__name__, (StageModule,), {"forward": types.FunctionType(code, globals())})
 
 
-def _fill_in_tied(module: StageModule, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """A safetensors file holds a tied weight under one name, which may be that of another stage."""
+def _before_loading(module: StageModule, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    check_stamps(module, state, prefix)
+    # A safetensors file holds a tied weight under one name, which may be that of another stage.
     for name, aliases in module._aliases.items():
         for alias in aliases:
             if prefix + alias in state:

@@ -53,17 +53,24 @@ def partition(
     if example_inputs is None:
         raise OptionError("partition got no example_inputs. Pass one microbatch.")
     model = uncompiled(model)
-    for rule in model.modules():
-        if isinstance(rule, Rule) and not isinstance(rule, AttnRes):
-            raise PipelineError(f"A model with the {type(rule).__name__} rule cannot be cut. Use AttnRes.")
+    _check_model(model)
+    microbatch = Microbatch(model, candidate_inputs(model, example_inputs)[0])
+    return Plan(Program(model, microbatch, layout, cuts, checkpoint))
+
+
+def _check_model(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, Rule):
+            if not isinstance(module, AttnRes):
+                raise PipelineError(f"The {type(module).__name__} rule cannot be pipelined. Use AttnRes.")
+        elif type(module).get_extra_state is not nn.Module.get_extra_state:
+            raise PipelineError(f"`{name}` has extra state, which a stage would not save. Make it a buffer.")
     for name, parameter in model.named_parameters():
         if type(parameter) is not nn.Parameter:
             raise PipelineError(
                 f"`{name}` is a {type(parameter).__name__}, and stages hold plain parameters. "
                 "Partition first, then shard each `stage.submod`."
             )
-    microbatch = Microbatch(model, candidate_inputs(model, example_inputs)[0])
-    return Plan(Program(model, microbatch, layout, cuts, checkpoint))
 
 
 class Plan:
