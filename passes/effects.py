@@ -2,20 +2,40 @@
 
 from collections.abc import Collection
 
+from torch import SymBool, SymFloat, SymInt
 from torch.fx import Graph, Node
 
-from attnres_fx.passes.graph import op_name, tensor_of
+from attnres_fx.passes.graph import argument, op_name, tensor_of
+
+_ASSIGNMENTS = {"setitem", "ipow", "imod", "ifloordiv", "imatmul", "idiv", "iand", "ior", "ixor"}
+_KEYWORDS = {"and_", "or_", "not_", "is_"}  # operators whose underscore does not mean in place
 
 
 def switches_gradients(node: Node) -> bool:
     return op_name(node) in ("_set_grad_enabled", "_enter_inference_mode", "_exit_inference_mode")
 
 
+def _is_scalar(node: Node) -> bool:
+    value = node.meta.get("example_value", node.meta.get("val"))
+    return isinstance(value, int | float | SymInt | SymFloat | SymBool)
+
+
+def _is_in_place(node: Node) -> bool:
+    name = op_name(node)
+    if name in _ASSIGNMENTS or (name.endswith("_") and name not in _KEYWORDS):
+        return True
+    parameters = getattr(getattr(node.target, "__code__", None), "co_varnames", ())
+    position = parameters.index("inplace") if "inplace" in parameters else len(node.args)
+    return bool(argument(node, position, "inplace"))
+
+
 def written_by(node: Node) -> list[Node]:
     """The inputs that `node` may change in place."""
     name = op_name(node)
-    if name.endswith("_") or name == "setitem" or node.kwargs.get("inplace"):
-        return node.all_input_nodes[:1]
+    if _is_in_place(node):
+        first = argument(node, 0, "input")
+        written = first if isinstance(first, list | tuple) else [first]
+        return [part for part in written if isinstance(part, Node) and not _is_scalar(part)]
     is_call = node.op == "call_function" and "assert" not in name
     opaque = node.kwargs.get("out") is not None or (is_call and node.is_impure(impure_random=False))
     return node.all_input_nodes if opaque and "autocast" not in name else []

@@ -1,4 +1,5 @@
 import importlib
+import operator
 
 import pytest
 import torch
@@ -73,10 +74,13 @@ def statistic_escapes(x, w, b, eps):
     return x * scale, scale
 
 
-def input_changes(x, w, b, eps):
-    scale = torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps)
-    x[0].add_(1)
-    return x * scale
+def interrupted_by(action):
+    def spelling(x, w, b, eps):
+        scale = torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps)
+        action(x[0])
+        return x * scale
+
+    return spelling
 
 
 def statistic_without_gradient(x, w, b, eps):
@@ -111,7 +115,9 @@ NOT_NORMS = {
     "computed_gain": lambda x, w, b, e: F.rms_norm(x, (D,), w.exp(), e),
     "namesake": lambda x, w, b, e: namesake(x, [D], w, e),
     "statistic_escapes": statistic_escapes,
-    "input_changes": input_changes,
+    "input_changes": interrupted_by(lambda row: row.add_(1)),
+    "input_changes_by_operator": interrupted_by(lambda row: operator.ipow(row, 2)),
+    "input_changes_by_flag": interrupted_by(lambda row: F.relu(row, True)),
     "statistic_without_gradient": statistic_without_gradient,
 }
 
@@ -153,6 +159,17 @@ def test_other_mathematics_is_not_a_norm(name):
 def test_match_ends_before_what_is_not_a_gain(tail):
     norm = norm_in(recorded_graph(Spelled(lambda x, w, b, e: tail(rms(x, e), w)), [torch.randn(D, D, D)]))
     assert (norm.weight, norm.bias, len(norm.nodes)) == (None, None, 5)
+
+
+@pytest.mark.parametrize("function", [operator.and_, operator.or_, operator.is_])
+def test_logical_operators_are_not_taken_for_writes(function):
+    gm = recorded_graph(Spelled(NORMS["rms_op"][0]), [torch.randn(2, D)])
+    source = next(node for node in gm.graph.nodes if op_name(node) == "sin")
+    with gm.graph.inserting_after(source):
+        flag = gm.graph.placeholder("flag")
+    with gm.graph.inserting_after(flag):
+        gm.graph.call_function(function, (flag, flag))
+    assert match_norm(source)
 
 
 def test_a_changed_symbolic_eps_recompiles():
