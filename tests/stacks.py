@@ -3,10 +3,13 @@
 import copy
 
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import attnres_fx
 from attnres_fx.applied import named_rules
+from attnres_fx.saving.record import without_wrappers
 from tests import reference
 from tests.zoo import VOCAB, ToyGPT
 
@@ -75,9 +78,6 @@ class ByHand(nn.Module):
             x = depth(layer.mlp(layer.post_attention_layernorm(x)))
         return self.lm_head(self.model.norm(x))
 
-    def loss(self, ids):
-        return nn.functional.cross_entropy(self(ids)[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
-
 
 def assert_same_state(model, expected):
     torch.testing.assert_close(dict(model.state_dict()), dict(expected), rtol=0, atol=0)
@@ -100,3 +100,76 @@ class Blend(attnres_fx.Rule):
 
     def read(self, state):
         return state[0]
+
+
+class Block(nn.Module):
+    """The first sublayer mixes tokens, as attention does."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm1, self.norm2 = nn.RMSNorm(16, 1e-6), nn.RMSNorm(16, 1e-6)
+        self.up1, self.up2 = nn.Linear(16, 32), nn.Linear(16, 32)
+        self.down1, self.down2 = nn.Linear(32, 16), nn.Linear(32, 16)
+
+    def first(self, x):
+        return self.down1(self.up1(self.norm1(x)).cumsum(1).tanh())
+
+    def second(self, x):
+        return self.down2(self.up2(self.norm2(x)).tanh())
+
+    def forward(self, x):
+        x = x + self.first(x)
+        return x + self.second(x)
+
+
+class Net(nn.Module):
+    def __init__(self, layers=2, checkpointed=False):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed, self.checkpointed = nn.Embedding(VOCAB, 16), checkpointed
+        self.layers = nn.ModuleList(Block() for _ in range(layers))
+        self.norm, self.head = nn.RMSNorm(16, 1e-6), nn.Linear(16, VOCAB)
+
+    def forward(self, ids):
+        x = self.embed(ids)
+        for layer in self.layers:
+            x = checkpoint(layer, x, use_reentrant=False) if self.checkpointed else layer(x)
+        return self.head(self.norm(x))
+
+    def by_hand(self, ids):
+        rules = [rule for _, rule in named_rules(self)]
+        x = self.embed(ids)
+        depth = reference.Depth(
+            x, [rule.query for rule in rules], [rule.gain for rule in rules], rules[0].site.block_size
+        )
+        for layer in self.layers:
+            x = depth(layer.second(depth(layer.first(x))))
+        return self.head(self.norm(x))
+
+
+def loss_of(output, ids):
+    logits = getattr(output, "logits", output).float()
+    return F.cross_entropy(logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
+
+
+def gradients(model):
+    grads = {without_wrappers(name): weight.grad for name, weight in model.named_parameters()}
+    return {
+        name: grad.full_tensor() if hasattr(grad, "full_tensor") else grad for name, grad in grads.items()
+    }
+
+
+def expected_gradients(model, ids=IDS):
+    twin = copy.deepcopy(model).double() if isinstance(model, Net) else ByHand(model)
+    loss_of(getattr(twin, "by_hand", twin)(ids), ids).backward()
+    return gradients(twin)
+
+
+def assert_gradients(run, model, expected, ids, tolerance=1e-4):
+    """Twice, since DDP and FSDP2 change course after their first step."""
+    for _ in range(2):
+        model.zero_grad()
+        loss_of(run(ids), ids).backward()
+        found = gradients(model)
+        errors = {name: reference.relative_error(found[name], expected[name]) for name in expected}
+        assert max(errors.values()) < tolerance, errors

@@ -1,6 +1,5 @@
 """Scenarios that every rank runs in one gloo group. Each checks itself against one process in float64."""
 
-import copy
 import functools
 import json
 import sys
@@ -13,7 +12,6 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-import torch.nn.functional as F
 from torch import nn
 from torch.distributed.checkpoint import state_dict as states
 from torch.distributed.device_mesh import init_device_mesh
@@ -22,16 +20,14 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_modul
 from torch.distributed.tensor import parallel as tp
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.checkpoint import checkpoint
 
 import attnres_fx
 from attnres_fx.applied import named_rules
 from attnres_fx.codegen.steps import fused_read
 from attnres_fx.errors import CheckpointError, StreamError
-from attnres_fx.saving.record import without_wrappers
 from tests import reference
 from tests.chains import Passes
-from tests.stacks import IDS, VOCAB, ByHand, llama, trained
+from tests.stacks import IDS, Net, assert_gradients, expected_gradients, llama, loss_of, trained
 
 SCENARIOS = {}
 
@@ -43,75 +39,6 @@ def scenario(*variants):
             SCENARIOS[name] = functools.partial(function, **variant)
 
     return register
-
-
-class Block(nn.Module):
-    """The first sublayer mixes tokens, as attention does."""
-
-    def __init__(self):
-        super().__init__()
-        self.norm1, self.norm2 = nn.RMSNorm(16, 1e-6), nn.RMSNorm(16, 1e-6)
-        self.up1, self.up2 = nn.Linear(16, 32), nn.Linear(16, 32)
-        self.down1, self.down2 = nn.Linear(32, 16), nn.Linear(32, 16)
-
-    def first(self, x):
-        return self.down1(self.up1(self.norm1(x)).cumsum(1).tanh())
-
-    def second(self, x):
-        return self.down2(self.up2(self.norm2(x)).tanh())
-
-    def forward(self, x):
-        x = x + self.first(x)
-        return x + self.second(x)
-
-
-class Net(nn.Module):
-    def __init__(self, layers=2, checkpointed=False):
-        super().__init__()
-        torch.manual_seed(0)
-        self.embed, self.checkpointed = nn.Embedding(VOCAB, 16), checkpointed
-        self.layers = nn.ModuleList(Block() for _ in range(layers))
-        self.norm, self.head = nn.RMSNorm(16, 1e-6), nn.Linear(16, VOCAB)
-
-    def forward(self, ids):
-        x = self.embed(ids)
-        for layer in self.layers:
-            x = checkpoint(layer, x, use_reentrant=False) if self.checkpointed else layer(x)
-        return self.head(self.norm(x))
-
-    def by_hand(self, ids):
-        rules = [rule for _, rule in named_rules(self)]
-        x = self.embed(ids)
-        depth = reference.Depth(x, [rule.query for rule in rules], [rule.gain for rule in rules], 2)
-        for layer in self.layers:
-            x = depth(layer.second(depth(layer.first(x))))
-        return self.head(self.norm(x))
-
-
-def loss_of(output, ids):
-    logits = getattr(output, "logits", output).float()
-    return F.cross_entropy(logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
-
-
-def gradients(model):
-    grads = {without_wrappers(name): weight.grad for name, weight in model.named_parameters()}
-    return {name: grad.full_tensor() if isinstance(grad, DTensor) else grad for name, grad in grads.items()}
-
-
-def expected_gradients(model, ids=IDS):
-    twin = copy.deepcopy(model).double() if isinstance(model, Net) else ByHand(model)
-    loss_of(getattr(twin, "by_hand", twin)(ids), ids).backward()
-    return gradients(twin)
-
-
-def assert_gradients(run, model, expected, ids, tolerance=1e-4):
-    """Twice, since DDP and FSDP2 change course after their first step."""
-    for _ in range(2):
-        model.zero_grad()
-        loss_of(run(ids), ids).backward()
-        found = gradients(model)
-        errors = {name: reference.relative_error(found[name], expected[name]) for name in expected}
-        assert max(errors.values()) < tolerance, errors
 
 
 def my_rows():
@@ -133,14 +60,9 @@ def compiled_layers(layers, backend):
 @scenario({}, {"checkpointed": True})
 def ddp(checkpointed=False):
     model = trained(Net(checkpointed=checkpointed))
-    assert_gradients(DistributedDataParallel(model), model, expected_gradients(model), my_rows())
-
-
-@scenario()
-def ddp_evaluates_on_one_rank_alone():
-    model = DistributedDataParallel(trained(Net()))
-    loss_of(model(my_rows()), my_rows()).backward()
-    assert not model.will_sync_module_buffers()
+    wrapped = DistributedDataParallel(model)
+    assert_gradients(wrapped, model, expected_gradients(model), my_rows())
+    assert not wrapped.will_sync_module_buffers()  # so one rank can still evaluate alone
 
 
 @scenario()
@@ -269,7 +191,9 @@ def tensor_parallel(stream, declared=False, length=8):
     if declared:
         attnres_fx.distribute_reads(model, mesh(), sequence_parallel="tokens" in stream)
     assert_gradients(model, model, expected, ids)
-    assert all(isinstance(query.grad, DTensor) == declared for query in attnres_fx.queries(model))
+    assert all(
+        type(query.grad) is (DTensor if declared else torch.Tensor) for query in attnres_fx.queries(model)
+    )
 
 
 @scenario(*STREAMS[2:])
@@ -279,6 +203,7 @@ def tensor_parallel_compiled(stream):
     assert_gradients(
         torch.compile(parallelize(model, stream), backend=backend, fullgraph=True), model, expected, IDS
     )
+    assert all(type(query.grad) is torch.Tensor for query in attnres_fx.queries(model))
     assert len(backend.calls(fused_read)) == 4
 
 

@@ -9,7 +9,7 @@ from attnres_fx.codegen import steps
 from attnres_fx.errors import CheckpointError
 from tests import reference
 from tests.chains import Passes
-from tests.stacks import IDS, ByHand, assert_same_state, llama, logits, trained
+from tests.stacks import IDS, ByHand, assert_same_state, llama, logits, loss_of, trained
 
 ROWS = [{"input_ids": row, "labels": row} for row in IDS]
 
@@ -33,7 +33,7 @@ def assert_trained_like(model, by_hand, count):
     optimizer = torch.optim.SGD(by_hand.parameters(), 0.1)
     for _ in range(count):
         optimizer.zero_grad()
-        by_hand.loss(IDS).backward()
+        loss_of(by_hand(IDS), IDS).backward()
         optimizer.step()
     for weight, expected in zip(model.parameters(), by_hand.parameters(), strict=True):
         assert reference.relative_error(weight, expected) < 1e-4
@@ -42,7 +42,7 @@ def assert_trained_like(model, by_hand, count):
 def test_trainer_saves_and_resumes(tmp_path):
     model = trained(llama())
     by_hand = ByHand(model)
-    trainer_for(model, tmp_path, gradient_checkpointing=True).train()
+    trainer_for(model, tmp_path).train()
     assert_trained_like(model, by_hand, 4)
     assert_same_state(attnres_fx.from_pretrained(tmp_path / "checkpoint-4"), model.state_dict())
     with pytest.raises(ValueError, match="attnres_fx"):
@@ -72,8 +72,7 @@ def test_trainer_goes_back_to_the_best_model(tmp_path, adapter):
     assert not torch.equal(attnres_fx.queries(best)[0], attnres_fx.queries(build())[0])
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("backend", ["attnres", "aot_eager"])
+@pytest.mark.parametrize("backend", [pytest.param("attnres", marks=pytest.mark.slow), "aot_eager"])
 def test_trainer_compiles(tmp_path, backend):
     model = trained(llama(layers=1))
     by_hand = ByHand(model)
@@ -159,9 +158,9 @@ def test_generate(cache, options):
 
 @pytest.mark.parametrize("options", [{"num_beams": 2}, {"cache_implementation": "static"}])
 def test_generate_through_the_backend(options):
-    model, backend = trained(llama(layers=2)), Passes()
+    model, backend = trained(llama(layers=1)), Passes()
     by_hand = ByHand(model)
     model.forward = torch.compile(model.forward, backend=backend, fullgraph=True)
     assert_generates_as_by_hand(model, by_hand, **options)
     assert len(backend.graphs) <= 3
-    assert len(backend.calls(steps.fused_read)) == 4 * len(backend.graphs)
+    assert len(backend.calls(steps.fused_read)) == 2 * len(backend.graphs)

@@ -1,12 +1,16 @@
+import copy
+
 import peft
 import pytest
 import torch
 import transformers
 
 import attnres_fx
+from attnres_fx.codegen.steps import fused_read
 from attnres_fx.errors import CheckpointError, OptionError
 from tests import reference
-from tests.stacks import IDS, Blend, ByHand, disturbed, llama, logits, toy, trained
+from tests.chains import Passes
+from tests.stacks import IDS, Blend, ByHand, disturbed, llama, logits, loss_of, toy, trained
 from tests.test_saving import Tiny
 
 
@@ -120,6 +124,16 @@ def test_every_read_of_a_long_loop_trains():
     model.maps.extend(torch.nn.Linear(4, 4) for _ in range(6))
     model = peft.get_peft_model(attnres_fx.apply(model), attnres_fx.peft_config(lora(target_modules=["0"])))
     assert [query.requires_grad for query in attnres_fx.queries(model)] == [True] * 9
+
+
+def test_an_adapter_trains_through_the_backend():
+    model, backend = disturbed(before(llama(layers=1), block_size=1)), Passes()
+    by_hand = ByHand(copy.deepcopy(model).merge_and_unload()).requires_grad_()
+    loss_of(by_hand(IDS), IDS).backward()
+    loss_of(torch.compile(model, backend=backend, fullgraph=True)(IDS), IDS).backward()
+    assert len(backend.calls(fused_read)) == 2
+    for query, expected in zip(attnres_fx.queries(model), attnres_fx.queries(by_hand), strict=True):
+        assert reference.relative_error(query.grad, expected.grad) < 1e-4
 
 
 def test_peft_config_copies():

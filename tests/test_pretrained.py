@@ -3,6 +3,7 @@ import subprocess
 import sys
 import warnings
 
+import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -93,6 +94,26 @@ def test_another_head_dtype_or_config(tmp_path, saved):
     config = transformers.AutoConfig.from_pretrained(tmp_path)
     base = attnres_fx.from_pretrained(tmp_path, transformers.AutoModel, config=config)
     assert_same_state(base, saved.model.state_dict())
+
+
+def test_a_class_that_rewrites_itself(tmp_path, saved):
+    @attnres_fx.compile(block_size=2, mix="mean")
+    class Rewritten(transformers.LlamaForCausalLM):
+        pass
+
+    assert_same_state(attnres_fx.from_pretrained(tmp_path, Rewritten), saved.state_dict())
+
+
+def test_a_module_with_the_hub_mixin(tmp_path):
+    class Shared(zoo.ToyGPT, huggingface_hub.PyTorchModelHubMixin):
+        pass
+
+    Shared().save_pretrained(tmp_path)
+    model = trained(Shared.from_pretrained(tmp_path))
+    model.save_pretrained(tmp_path)
+    with pytest.raises(FileNotFoundError):
+        Shared.from_pretrained(tmp_path)
+    assert_same_state(attnres_fx.load(Shared(), tmp_path), model.state_dict())
 
 
 def test_a_newer_format_missing_queries_and_truncation(tmp_path, saved):

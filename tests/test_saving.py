@@ -215,6 +215,18 @@ def test_models_without_reads_or_weights_are_refused(file):
         attnres_fx.load(toy().to("meta"), file)
 
 
+def test_to_empty_resets_the_reads():
+    model = trained(toy()).to_empty(device="cpu")
+    assert all(rule.gain.eq(1).all() and not rule.query.any() for _, rule in named_rules(model))
+
+
+def test_reads_left_on_the_meta_device_raise():
+    model = attnres_fx.apply(toy().to("meta"))
+    model.load_state_dict(toy().state_dict(), strict=False, assign=True)
+    with pytest.raises(RuntimeError, match="meta"):
+        logits(model)
+
+
 def test_the_guards_do_not_keep_a_model_alive():
     model = copy.deepcopy(trained(toy()))
     alive = weakref.ref(model)

@@ -44,7 +44,7 @@ class LoadGuard:
 
 
 class _Libraries:
-    """Adapts transformers, PEFT and accelerate, once each, and imports none of them.
+    """Adapts the Hugging Face libraries, once each, and imports none of them.
 
     A library that is imported later is noticed when it makes its first parameter, before it can save one.
     """
@@ -52,6 +52,7 @@ class _Libraries:
     def __init__(self) -> None:
         self.waiting = {
             ("transformers.modeling_utils", "PreTrainedModel"): _wrap_transformers,
+            ("huggingface_hub.hub_mixin", "PyTorchModelHubMixin"): _wrap_hub_mixin,
             ("peft", "get_peft_model_state_dict"): _wrap_peft,
             ("accelerate.utils", "DynamoBackend"): accelerate.admit_backend,
         }
@@ -71,6 +72,11 @@ def _wrap_transformers() -> None:
     from transformers import PreTrainedModel
 
     PreTrainedModel.save_pretrained = huggingface.recording(PreTrainedModel.save_pretrained)
+
+
+def _wrap_hub_mixin() -> None:
+    mixin = sys.modules["huggingface_hub.hub_mixin"].PyTorchModelHubMixin
+    mixin._save_pretrained = huggingface.saving_apart(mixin._save_pretrained)
 
 
 def _wrap_peft() -> None:

@@ -39,6 +39,21 @@ def recording(save_pretrained: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
+def saving_apart(save_weights: Callable[..., None]) -> Callable[..., None]:
+    """PyTorchModelHubMixin loads without `strict`, so it must not find weights that it would misread."""
+
+    @functools.wraps(save_weights)
+    def method(model: Any, save_directory: Path) -> None:
+        if not named_rules(model):
+            return save_weights(model, save_directory)
+        from attnres_fx.saving.files import save  # which imports `apply`, and so this module
+
+        save(model, save_directory)
+        Path(save_directory, "model.safetensors").unlink(missing_ok=True)  # this save would have replaced it
+
+    return method
+
+
 def _mark(file: Path, record: dict[str, Any]) -> None:
     def refusing(entries: dict[str, Any]) -> dict[str, Any]:
         """A tower of a composite model can be loaded alone, from its own part of the config."""

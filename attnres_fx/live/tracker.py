@@ -18,6 +18,7 @@ from attnres_fx.passes import stream_ops
 from attnres_fx.passes.graph import function_name
 from attnres_fx.rules import State
 
+_CHECKPOINT_OPTIONS = ("use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug", "early_stop")
 _RETRACE = "Call apply on a fresh model with example_inputs that take this path, after any edit to its layers"
 
 
@@ -35,6 +36,7 @@ class Tracker(TorchFunctionMode):
         self.cursor = 0
         self.next_visit = 0
         self.anchors_passed = 0
+        self.in_traced_checkpoint = False
         self.needs_graph = torch.is_grad_enabled()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -43,7 +45,7 @@ class Tracker(TorchFunctionMode):
         if name == "unflatten":
             func = torch.unflatten  # Dynamo cannot trace the method's call to super()
         elif name == "tag_activation_checkpoint" and torch.compiler.is_dynamo_compiling():
-            args = (self._inside(args[0]), *args[1:])
+            return self._trace_checkpoint(func, args[0], args[1:], kwargs)
         if not self.forms:
             self._look_for_embedding(name, args)
         if name in stream_ops.WATCHED or name in self.script.follows or stream_ops.mutates(name):
@@ -82,19 +84,26 @@ class Tracker(TorchFunctionMode):
         self.forms = [form for form in self.forms if _among(form, returned)] or self.forms
         self.views = []
 
-    def finish(self) -> None:
+    def finish(self, must_have_run: bool) -> None:
+        if not must_have_run and self.cursor == 0:
+            return
         self._check_steps(len(self.steps))
         if not self.forms:
             self._check_skipped(len(self.script.layers))
 
-    def _inside(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _trace_checkpoint(self, checkpoint: Any, function: Any, args: Any, kwargs: Any) -> Any:
         """Dynamo hands a checkpoint to the mode as one op, and would trace its body with the mode off."""
 
         def tracked(*args: Any, **kwargs: Any) -> Any:
             with self:
                 return function(*args, **kwargs)
 
-        return tracked
+        if self.in_traced_checkpoint:  # sources cannot leave two regions; the outer one recomputes both
+            return tracked(*args, **{key: kwargs[key] for key in kwargs if key not in _CHECKPOINT_OPTIONS})
+        self.in_traced_checkpoint = True
+        result = checkpoint(tracked, *args, **kwargs)
+        self.in_traced_checkpoint = False
+        return result
 
     def _restart(self) -> None:
         self.forms, self.views, self.state, self.pending = [], [], (), ()
@@ -163,7 +172,10 @@ class Tracker(TorchFunctionMode):
         if step.rule is None:
             self.pending, result = (before, total), stream + update
         else:
-            result, self.state = getattr(self.host, step.rule)(total, before, self.state)
+            rule = getattr(self.host, step.rule)
+            result, state = rule(total, before, self.state)
+            # The sources are freed after their last read, before the head needs its memory.
+            self.state = state if rule.site.index + 1 < rule.site.writes else ()
             self.pending = ()
         result = result if changed is None else changed.copy_(result)
         self.forms, self.views = [result], []
@@ -203,7 +215,8 @@ class Tracker(TorchFunctionMode):
             for module in self.owner.modules()
             if self.script.key in vars(module).get("_attnres_layers", ())
         ]
-        if not self.owner.training or len(layers) < len(set(self.script.layers)):
+        patched = any("forward" in vars(layer) for layer in layers)
+        if not self.owner.training or patched or len(layers) < len(set(self.script.layers)):
             self._refuse("the chain's first layer did not run, or was replaced")
 
     def _message(self, cause: str) -> str:

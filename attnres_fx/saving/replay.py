@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from torch import nn
 
 from attnres_fx.api import apply
+from attnres_fx.applied import named_rules
 from attnres_fx.errors import CheckpointError
 from attnres_fx.saving.record import Rewrite
 from attnres_fx.trace.inputs import ExampleInputs
@@ -19,4 +20,5 @@ def replay(model: nn.Module, rewrites: Iterable[Rewrite], example_inputs: Exampl
                 f"The checkpoint rewrites the module {rewrite.module!r}, which {type(model).__name__} lacks. "
                 "Load it into the class that saved it."
             ) from error
-        apply(part, example_inputs, **rewrite.options)
+        if not named_rules(part):  # a class decorated with `compile` rewrites itself
+            apply(part, example_inputs, **rewrite.options)
