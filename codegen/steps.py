@@ -157,7 +157,7 @@ def score_sources(
 
 
 def far_softmax(scores: Sequence[Tensor], *, firsts: Sequence[int], reads: int) -> tuple[Tensor, ...]:
-    """Gives a group's softmax over its far sources, [tokens, reads, sources], and each read's log-sum-exp."""
+    """Gives a group's softmax over its far sources, [tokens, reads, sources], and each log-sum-exp."""
     pieces = [
         batch[..., first : first + reads].permute(1, 2, 0)
         for batch, first in zip(scores, firsts, strict=True)

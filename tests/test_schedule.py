@@ -173,9 +173,9 @@ def test_a_fragment_takes_and_returns_sources():
 def test_rewritten_model_with_dynamic_shapes_compiles_once():
     model, backend = models.rewritten(depth=2, block_size=2), Passes("aot_eager", schedule="two_phase")
     compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=True)
-    for shape in ((2, 5), (3, 70)):
-        models.assert_computes_attnres(model, compiled, ids=models.tokens(*shape))
-    assert len(backend.graphs) == 1
+    models.assert_computes_attnres(model, compiled, ids=models.tokens(2, 5))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        models.assert_computes_attnres(model, compiled, ids=models.tokens(3, 70))
     assert all(step.kwargs["copies"] for step in backend.calls(fused_read))
 
 

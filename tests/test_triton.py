@@ -82,6 +82,21 @@ def test_interpreted_scores_of_bf16_sources_keep_fp32_accuracy(parameters):
     torch.testing.assert_close(scores.double(), keys @ (queries.double() * gains).T, rtol=0, atol=3e-5)
 
 
+@pytest.mark.parametrize("dtype", [FP32, BF16, FP16])
+def test_interpreted_score_gradients_over_many_tokens(dtype):
+    sources, later = torch.randn(2, 2, 150, 70).to(dtype)
+    directions, shrinks = torch.randn(16, 70).bfloat16().float(), torch.randn(2, 150)
+    d_dots = torch.randn(2, 150, 16).to(BF16 if dtype == BF16 else FP32)
+    with interpreted():
+        d_sources, d_directions = kernels.score_backward(
+            list(sources), directions, d_dots, shrinks, list(later)
+        )
+    expected = later + d_dots.double() @ directions.double() - shrinks.unsqueeze(-1) * sources
+    torch.testing.assert_close(torch.stack(d_sources), expected.to(dtype))
+    expected = torch.einsum("str,std->rd", d_dots.double(), sources.double())
+    torch.testing.assert_close(d_directions, expected.float(), rtol=1e-5, atol=1e-4)
+
+
 def planned(width, dtype, near=2, far=7, reads=6, tokens=16_384):
     """Each kernel's launch at a real size."""
 
@@ -163,6 +178,15 @@ def test_cuda_output_for_decoding_is_one_kernel_a_write():
     torch.testing.assert_close(run(x), model.textbook()(x.double()).float())
     assert output.launches(0)[1:] == ["attnres_read_forward"] * 4
     assert output.build_ours()
+
+
+@pytest.mark.slow
+def test_cuda_output_for_one_token_of_odd_width_with_autotuning():
+    model = Opaque(writes=2, block=2, width=37)
+    output, run = through_cuda_output(model, "two_phase")
+    with torch._inductor.config.patch(max_autotune_pointwise=True):
+        assert max(errors(run, model, torch.randn(38)[1:].unsqueeze(0)).values()) < 1e-5
+    assert len(output.build_ours()) >= 2 * len({*re.findall(r"attnres_\w+_\d+", output.codes[0])})
 
 
 @pytest.mark.slow

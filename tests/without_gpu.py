@@ -1,4 +1,4 @@
-"""Three ways to check GPU code on a CPU: interpret it, build it for an H100, and run Inductor's CUDA output."""
+"""Checks of GPU code on a CPU: interpret it, build it for an H100, and run Inductor's CUDA output."""
 
 import contextlib
 import functools
@@ -43,6 +43,11 @@ def _widen(handle):
     return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
 
 
+def _few_programs():
+    """The interpreter is slow, and a persistent program should meet several tokens."""
+    return mock.patch("attnres_fx.codegen.launch.H100_PROCESSORS", 1)
+
+
 @contextlib.contextmanager
 def _triton_on_cpu():
     with (
@@ -58,13 +63,17 @@ def _triton_on_cpu():
 def interpreted():
     """Triton's interpreter runs every kernel. It gets a GPU's bf16 rounding and dot, which it lacks."""
     builder = interpreter.InterpreterBuilder
-    cast, dot = builder.cast_impl, builder.create_dot
+    cast, dot, patch = builder.cast_impl, builder.create_dot, interpreter._patch_lang_tensor
 
     def cast_to_nearest(self, value, dtype):
         if dtype.scalar != tl.bfloat16:
             return cast(self, _widen(value), dtype)
         rounded = torch.tensor(value.data).bfloat16().view(torch.uint16)
         return interpreter.TensorHandle(rounded.numpy(), tl.bfloat16)
+
+    def patch_tensor(tensor, scope):  # Triton 3.6 calls int() on an array, which NumPy 2.4 refuses
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
     def run(self, *args, num_warps=None, num_stages=None, **kwargs):
         return interpreter.InterpretedFunction(self.fn).run(*args, **kwargs)
@@ -76,7 +85,9 @@ def interpreted():
     before = {owner: dict(vars(owner)) for owner in (tl, tl.core, tl.math, tl.tensor)}
     with (
         _triton_on_cpu(),
+        _few_programs(),
         mock.patch.multiple(JITFunction, run=run, __call__=call),
+        mock.patch.object(interpreter, "_patch_lang_tensor", patch_tensor),
         mock.patch.object(builder, "cast_impl", cast_to_nearest),
         mock.patch.object(builder, "create_dot", lambda s, a, b, *rest: dot(s, _widen(a), _widen(b), *rest)),
     ):
@@ -164,7 +175,7 @@ def _cuda_code(module, is_backward, is_inference):
         return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=CUDA)
 
     register_lowerings()
-    with _pretend_h100(), mode, V.set_fake_mode(mode), torch.no_grad(), DebugContext():
+    with _pretend_h100(), _few_programs(), mode, V.set_fake_mode(mode), torch.no_grad(), DebugContext():
         inputs = list(map(moved, values))
         module = make_fx(module)(*inputs)
         compile_fx.view_to_reshape(module)
@@ -175,6 +186,7 @@ def _cuda_code(module, is_backward, is_inference):
         )
         with V.set_graph_handler(graph), V.set_extern_kernel_nodes([]):
             graph.run(*inputs)
+            assert not graph.mutated_inputs  # as it would be, had Inductor failed to analyse a kernel
             return graph.codegen()[0].value
 
 
