@@ -51,8 +51,7 @@ def apply(
     """
     options = Options(blocks, block_size, mix, eps, post_norm, chains, rule)
     if isinstance(model, GraphModule):
-        rewrite_graph(model, example_inputs, options)
-        return model
+        return rewrite(model, example_inputs, **vars(options))  # type: ignore[return-value]
     analysis = analyse(model, example_inputs, options)
     if refusal := first_refusal(analysis.plans, type(model).__name__):
         raise refusal
@@ -67,7 +66,9 @@ def rewrite(graph_module: GraphModule, example_inputs: ExampleInputs = None, **o
 
     Takes the options of `apply`. `example_inputs` supply the shapes that symbolic_trace does not record.
     """
-    rewrite_graph(graph_module, example_inputs, Options.of(**options))
+    chosen = Options.of(**options)
+    rewrite_graph(graph_module, example_inputs, chosen)
+    attach(graph_module, chosen)
     return graph_module
 
 

@@ -88,7 +88,10 @@ def _trim(flow: Dataflow, links: dict[Node, Link], path: list[Link]) -> list[Lin
 
 def _finishes_write(flow: Dataflow, links: dict[Node, Link], previous: Link, link: Link) -> bool:
     terms = [flow.origin(node) for node in flow.inputs(link.add) if node is not link.skip]
-    adds_a_stream = any(term in links or term is link.plain_since for term in terms)
+    entry = link.plain_since
+    adds_a_stream = any(
+        term is entry or (term in links and not flow.depends([term], entry)) for term in terms
+    )
     left_the_layer = len(scope_of(link.add)) < len(scope_of(previous.add))
     return flow.readers(previous.add) == [link.add] and not adds_a_stream and not left_the_layer
 

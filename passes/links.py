@@ -44,6 +44,10 @@ def _merit(flow: Dataflow, link: Link, options: list[Link]) -> tuple[bool, bool,
     # In `x + earlier_x` the later value is the stream, though it is the one computed from the other.
     one_stream = len({option.plain_since for option in options}) == 1
     read_here = link.branch_input is not None and flow.order[link.branch_input] >= flow.order[link.source]
+    if read_here and link.branch_input and len(options) > 1:  # in `(x + f) + f`, nothing is computed from f
+        read_here = any(
+            op_name(node) not in stream_ops.ADDS for node in flow.between(link.branch_input, link.add)
+        )
     return one_stream or read_here, not link.on_stream, link.plain_adds, link.branch_input is not None
 
 

@@ -30,13 +30,14 @@ ADDS = frozenset(
 )
 WATCHED = CASTS | PARTIAL_VIEWS | CLAMPS | DROPOUTS | ADDS | set(NEUTRAL)
 
+_NOT_IN_PLACE = ("requires_grad_", "and_", "or_", "not_", "is_")
 # A clamp this wide only guards against fp16 overflow.
 _OVERFLOW_BOUND = 1e4
 
 
 def mutates(name: str) -> bool:
     """Whether the op changes the values of its first argument."""
-    return name == "setitem" or (name.endswith("_") and name != "requires_grad_")
+    return name == "setitem" or (name.endswith("_") and name not in _NOT_IN_PLACE)
 
 
 def gathers(index: Any) -> bool:

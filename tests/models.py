@@ -102,7 +102,7 @@ def assert_computes_attnres(model, call=None, expected=by_hand, ids=None, tolera
     ids = tokens() if ids is None else ids
     twin = copy.deepcopy(model).double()
     wanted = outputs_and_gradients(twin, lambda: expected(twin, ids))
-    got = outputs_and_gradients(model, lambda: (call or model)(ids))
+    got = outputs_and_gradients(model, lambda: (model if call is None else call)(ids))
     for name, value in wanted.items():
         assert (got[name] is None) == (value is None), name
         assert value is None or reference.relative_error(got[name], value) < tolerance, name

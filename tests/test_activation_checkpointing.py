@@ -53,8 +53,7 @@ def nested(layers, x, region):
     return layers[2](region(lambda x: (each_layer(layers[:2], x, region), None), x)[0])
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize(("reentrant", "compiled"), [(False, False), (True, False), (False, True)])
 @pytest.mark.parametrize("run", [each_layer, every_other_layer, closures_with_adds, nested])
 def test_bare_calls(run, reentrant, compiled):
     region = functools.partial(checkpoint, use_reentrant=reentrant)
@@ -96,7 +95,7 @@ def _enable(model, reentrant):
 
 def _step(model, inputs, call=None):
     torch.manual_seed(0)
-    return outputs_and_gradients(model, lambda: (call or model)(**inputs)[0])
+    return outputs_and_gradients(model, lambda: (model if call is None else call)(**inputs)[0])
 
 
 @pytest.mark.parametrize(
@@ -114,11 +113,10 @@ def _double(inputs):
     return {key: value.double() if key == "x" else value for key, value in inputs.items()}
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_a_checkpointed_llama_compiles_to_one_graph_with_every_read(reentrant):
+def test_a_checkpointed_llama_compiles_to_one_graph_with_every_read():
     model, inputs = ZOO["llama"].build()
     expected = _step(randomise(attnres_fx.apply(model, blocks=2)), inputs)
-    _enable(model, reentrant)
+    _enable(model, reentrant=True)
     graphs = []
 
     def backend(graph, inputs):

@@ -103,6 +103,19 @@ def test_compiling_each_layer_gives_each_a_graph_with_its_reads(wrap):
     assert reads == [2] * 10
 
 
+class SideAdd(Block):
+    def forward(self, x):
+        x = x + self.attend(x + self.norm1.weight * 0)
+        return x + self.feed(x)
+
+
+def test_the_tracker_does_not_count_the_adds_of_a_running_graph():
+    model = rewritten(SideAdd, depth=2)
+    for layer in model.trunk.layers:
+        layer.compile(backend="eager", fullgraph=True)
+    assert_computes_attnres(model)
+
+
 def _saved(model):
     torch.save(model, buffer := io.BytesIO())
     return torch.load(io.BytesIO(buffer.getvalue()), weights_only=False)
@@ -134,8 +147,9 @@ def test_export(strict):
         torch.testing.assert_close(runnable.module()(ids), by_hand(model, ids))
 
 
-def test_export_of_a_hugging_face_model():
-    model, inputs = ZOO["llama"].build(train=False)
+@pytest.mark.parametrize("name", ["llama", "bloom"])
+def test_export_of_a_hugging_face_model(name):
+    model, inputs = ZOO[name].build(train=False)
     inputs["use_cache"] = False
     program = torch.export.export(randomise(attnres_fx.apply(model)), (), inputs)
     torch.testing.assert_close(program.module()(**inputs).logits, model(**inputs).logits)

@@ -48,6 +48,7 @@ class HandRewrite(TorchFunctionMode):
 
     def start(self, module, args, kwargs):
         self.stream = args[0] if args else kwargs["hidden_states"]
+        self.stream = getattr(module, "pre_ln", torch.clone)(self.stream)  # RWKV's embedding norm
         self.depth = depth_of(self.rewritten, self.stream.double(), next(self.chains))
 
     def is_stream(self, value):
@@ -85,6 +86,9 @@ def assert_same(actual, expected, tolerance):
 @pytest.mark.parametrize("name", PLAIN)
 def test_plain_streams_are_rewritten(name):
     model, inputs = ZOO[name].build()
+    for weight in model.parameters():
+        if not weight.any():  # a zero head would hide everything before it
+            torch.nn.init.normal_(weight, std=0.02)
     half = next(model.parameters()).itemsize == 2
     tolerance = 0.03 if half else 2e-5
     plain = copy.deepcopy(model)

@@ -15,11 +15,19 @@ from attnres_fx.errors import StreamError
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _CHAIN_RUNNERS = ("live.plant", "live.checkpointing")
-_GRAPH_RUNNERS = ("torch.fx.", "torch._inductor.", "torch._functorch._aot_autograd.")
+_GRAPH_RUNNERS = ("torch.fx.interpreter", "torch._inductor.", "torch._functorch._aot_autograd.")
 
 
 def function_modes() -> list[Any]:
     return torch.overrides._get_current_function_mode_stack()
+
+
+def pop_mode() -> Any:
+    return torch._C._pop_torch_function_stack()
+
+
+def push_mode(mode: Any) -> None:
+    torch._C._push_on_torch_function_stack(mode)
 
 
 def in_autograd_function() -> bool:
@@ -46,7 +54,7 @@ def in_compiled_graph() -> bool:
         return False
     frame: FrameType | None = sys._getframe(1)
     while frame and not (module := frame.f_globals.get("__name__", "")).endswith(_CHAIN_RUNNERS):
-        if module.startswith(_GRAPH_RUNNERS):
+        if module.startswith(_GRAPH_RUNNERS) or frame.f_code.co_filename.startswith("<eval_with_key>"):
             return True
         frame = frame.f_back
     return False

@@ -12,7 +12,7 @@ from attnres_fx.live.script import Anchor, Entry, Layer, Script, Step, Visit
 from attnres_fx.passes import stream_ops
 from attnres_fx.passes.dataflow import operand, values_of
 from attnres_fx.passes.find import Chain
-from attnres_fx.passes.graph import location_of, op_name, tensor_of
+from attnres_fx.passes.graph import location_of, module_of, op_name, tensor_of
 from attnres_fx.trace.record import Call, Trace, own_methods
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
@@ -28,6 +28,9 @@ class Casting:
     hosts: list[Call]  # for each write, the call whose module will hold its parameters
     script: Script
     visits: list[Visit]
+    involved: set[Call]  # every call in which the tracker has something to see
+    holder: nn.Module
+    other_methods: list[str]  # of the holder, which may run the chain too
 
     def same_as(self, other: "Casting") -> bool:
         """Whether the two are one piece of code run on two inputs."""
@@ -38,7 +41,7 @@ class Casting:
         )
 
 
-def cast(trace: Trace, chain: Chain, siblings: list[Chain]) -> Casting:
+def cast(model: nn.Module, trace: Trace, chain: Chain, siblings: list[Chain]) -> Casting:
     """`siblings` are all the chains of the trace."""
     owner = _owner(chain)
     if isinstance(owner.module, GraphModule):
@@ -64,11 +67,13 @@ def cast(trace: Trace, chain: Chain, siblings: list[Chain]) -> Casting:
         follows=_follows(chain),
         repeats=False,
     )
-    return Casting(owner, list(layers), hosts, script, visits)
+    holder, names = _holder(model, chain, owner, list(layers))
+    others = _other_methods(holder, names, owner) if holder is owner.module or not own_steps else []
+    return Casting(owner, list(layers), hosts, script, visits, _involved(chain, owner, steps), holder, others)
 
 
 def roles(
-    model: nn.Module, casting: Casting, rules: list[str], key: str, repeats: bool
+    casting: Casting, rules: list[str], key: str, repeats: bool
 ) -> dict[nn.Module, list[Entry | Layer]]:
     """What each module has to do, given the attribute name of each write's rule."""
     names = iter(rules)
@@ -86,8 +91,8 @@ def roles(
     found: dict[nn.Module, list[Entry | Layer]] = {
         casting.owner.module: [Entry(script, casting.owner.method, True)]
     }
-    for module, entry in _other_entries(model, casting, script):
-        found.setdefault(module, []).append(entry)
+    for method in casting.other_methods:
+        found.setdefault(casting.holder, []).append(Entry(script, method, False))
     for module, played in visits.items():
         found.setdefault(module, []).append(Layer(key, script.owner, tuple(played)))
     return found
@@ -157,6 +162,16 @@ def _steps(chain: Chain, owner: Call) -> tuple[dict[Node, Step], set[Node]]:
     return steps, forms
 
 
+def _involved(chain: Chain, owner: Call, steps: dict[Node, Step]) -> set[Call]:
+    nodes = [*steps, *(node for link in chain.links for node in link.on_stream)]
+    for node, step in steps.items():
+        form = operand(node, step.position)
+        while form in chain.flow.carrier and owner in form.meta["calls"]:
+            nodes.append(form)
+            form = chain.flow.carrier[form]
+    return {call for node in nodes for call in node.meta.get("calls", ())}
+
+
 def _same_shape(node: Node, current: set[Node]) -> bool:
     result = tensor_of(node)
     operands = map(tensor_of, current.intersection(node.all_input_nodes))
@@ -184,19 +199,25 @@ def _anchor(chain: Chain, owner: Call) -> Anchor:
     return replace(anchor, nth=sum(anchor.fits(op_name(node), values_of(node)[0]) for node in earlier))
 
 
-def _other_entries(model: nn.Module, casting: Casting, script: Script) -> list[tuple[nn.Module, Entry]]:
-    """Other methods that loop over the same layers, such as one that returns intermediate features."""
-    if script.anchor or script.steps:
-        return []
-    parts = casting.layers[0].path.split(".")
-    depth = len(parts) - 1
-    while depth and isinstance(model.get_submodule(".".join(parts[:depth])), _CONTAINERS):
-        depth -= 1
-    holder = model.get_submodule(".".join(parts[:depth]))
-    return [
-        (holder, Entry(script, method, False))
-        for method in own_methods(holder)
-        if (holder, method) != (casting.owner.module, casting.owner.method)
-        and parts[depth]
-        in getattr(getattr(inspect.unwrap(getattr(type(holder), method)), "__code__", 0), "co_names", ())
+def _holder(model: nn.Module, chain: Chain, owner: Call, layers: list[Call]) -> tuple[nn.Module, set[str]]:
+    """The module that keeps the chain's layers or sublayers as attributes, and the names of those."""
+    branches = [node for link in chain.links for node in chain.flow.readers(link.source)]
+    paths = [call.path for call in layers] or [
+        module_of(node) for node in branches if owner in node.meta["calls"]
     ]
+    holder = owner.path.split(".") if owner.path else []
+    while holder and layers and isinstance(model.get_submodule(".".join(holder)), _CONTAINERS):
+        holder.pop()
+    names = {name for path in paths for name in path.split(".")[len(holder) :][:1]}
+    return model.get_submodule(".".join(holder)), names
+
+
+def _other_methods(holder: nn.Module, names: set[str], owner: Call) -> list[str]:
+    """Methods that may loop over the same layers, such as one that returns intermediate features."""
+
+    def mentions(method: str) -> bool:
+        code = getattr(inspect.unwrap(getattr(type(holder), method)), "__code__", None)
+        return code is not None and not names.isdisjoint(code.co_names)
+
+    methods = filter(mentions, own_methods(holder))
+    return [method for method in methods if (holder, method) != (owner.module, owner.method)]

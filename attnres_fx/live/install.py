@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from attnres_fx.applied import Applied, check_rewritable
 from attnres_fx.errors import ChainError, OptionError
+from attnres_fx.live.branches import find_branches
 from attnres_fx.live.casting import Casting, cast, roles
 from attnres_fx.live.plant import plant
 from attnres_fx.live.script import Entry, Layer
@@ -29,6 +30,7 @@ class Analysis:
     plans: list[ChainPlan]
     castings: list[Casting]  # one for each plan
     repeated: set[int]  # the chains that one call of their owner runs more than once
+    branches: set[nn.Module]
 
 
 def analyse(model: nn.Module, example_inputs: ExampleInputs, options: Options) -> Analysis:
@@ -46,15 +48,16 @@ def analyse(model: nn.Module, example_inputs: ExampleInputs, options: Options) -
     chains: list[Chain] = []
     castings: list[Casting] = []
     repeated = set()
-    for chain in found:
-        casting = cast(model, recorded, chain, found)
+    everything = [cast(model, recorded, chain, found) for chain in found]
+    for chain, casting in zip(found, everything, strict=True):
         twin = next((number for number, other in enumerate(castings) if casting.same_as(other)), None)
         if twin is None:
             chains.append(chain)
             castings.append(casting)
         elif castings[twin].owner is casting.owner:
             repeated.add(twin)
-    return Analysis(recorded.inputs, plan_chains(chains, options), castings, repeated)
+    branches = find_branches(recorded, everything)
+    return Analysis(recorded.inputs, plan_chains(chains, options), castings, repeated, branches)
 
 
 def install(model: nn.Module, analysis: Analysis, options: Options) -> None:
@@ -76,6 +79,8 @@ def install(model: nn.Module, analysis: Analysis, options: Options) -> None:
                 cast_roles.setdefault(module, []).extend(played)
         for module, played in cast_roles.items():
             plant(module, played)
+        for module in analysis.branches.difference(cast_roles):
+            plant(module, [])
         _rehearse(model, analysis.inputs)
         vars(model)["_attnres"] = Applied(options, model.children())
 

@@ -15,11 +15,12 @@ from attnres_fx.internals import eager
 from attnres_fx.live import checkpointing
 from attnres_fx.live.script import Entry, Layer
 from attnres_fx.live.tensor_parallel import notice_token_shards
-from attnres_fx.live.tracker import Tracker, active_trackers
+from attnres_fx.live.tracker import Tracker, active_trackers, pause_trackers
 from attnres_fx.rules import Rule
 
 
 def plant(module: nn.Module, roles: Sequence[Entry | Layer]) -> None:
+    """A module with no roles is a branch: it runs with the trackers off."""
     entries = [role for role in roles if isinstance(role, Entry)]
     layers = {role.key: role for role in roles if isinstance(role, Layer)}
     methods = frozenset(entry.method for entry in entries) | ({"forward"} if layers else frozenset())
@@ -50,7 +51,8 @@ def _subclass(base: type[nn.Module], methods: frozenset[str]) -> type[nn.Module]
         layers = max((len(entry.script.layers) for entry in _entries(self)), default=1)
         return _blank, (base, methods, layers), self.__getstate__()
 
-    members: dict[str, Any] = {name: _override(base, name) for name in methods}
+    overrides = {name: _playing(base, name) for name in methods} or {"forward": _untracked(base)}
+    members: dict[str, Any] = {name: _in_place_of(base, name, method) for name, method in overrides.items()}
     members |= {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
     members |= {"__reduce_ex__": __reduce_ex__, "__prepare_scriptable__": _refuse_script}
     # Slicing a Sequential builds a new instance of its class, with no roles.
@@ -69,7 +71,7 @@ def _entries(module: Any) -> tuple[Entry, ...]:
     return module._attnres_entries
 
 
-def _override(base: type[nn.Module], name: str) -> Callable[..., Any]:
+def _playing(base: type[nn.Module], name: str) -> Callable[..., Any]:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         layers = list(self._attnres_layers.values()) if name == "forward" else []
         entries = [entry for entry in self._attnres_entries if entry.method == name]
@@ -82,6 +84,22 @@ def _override(base: type[nn.Module], name: str) -> Callable[..., Any]:
             tracker.leave(outer, output)
         return output
 
+    return method
+
+
+def _untracked(base: type[nn.Module]) -> Callable[..., Any]:
+    def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        paused = pause_trackers()
+        try:
+            return base.forward(self, *args, **kwargs)
+        finally:
+            for tracker in paused:
+                eager.push_mode(tracker)
+
+    return method
+
+
+def _in_place_of(base: type[nn.Module], name: str, method: Callable[..., Any]) -> Callable[..., Any]:
     # Dynamo keeps its graphs, and counts recompilations, by code object.
     method.__code__ = method.__code__.replace(co_name=name)
     return functools.wraps(getattr(base, name))(method)

@@ -4,7 +4,7 @@ Dynamo traces this code like the model's own, so a compiled graph holds the read
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -18,7 +18,14 @@ from attnres_fx.passes import stream_ops
 from attnres_fx.passes.graph import function_name
 from attnres_fx.rules import State
 
-_CHECKPOINT_OPTIONS = ("use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug", "early_stop")
+_CHECKPOINT_OPTIONS = (
+    "use_reentrant",
+    "preserve_rng_state",
+    "context_fn",
+    "determinism_check",
+    "debug",
+    "early_stop",
+)
 _RETRACE = "Call apply on a fresh model with example_inputs that take this path, after any edit to its layers"
 
 
@@ -229,6 +236,16 @@ class Tracker(TorchFunctionMode):
 def active_trackers() -> list[Tracker]:
     """Outermost first."""
     return [mode for mode in eager.function_modes() if isinstance(mode, Tracker)]
+
+
+def pause_trackers() -> list[Tracker]:
+    """Take the trackers off the top of the mode stack, and return them outermost first."""
+    paused: list[Tracker] = []
+    for mode in eager.function_modes()[::-1]:
+        if not isinstance(mode, Tracker) or (mode.script.anchor is not None and not mode.forms):
+            break
+        paused.insert(0, eager.pop_mode())
+    return paused
 
 
 def _among(value: Any, tensors: Sequence[Any]) -> bool:
