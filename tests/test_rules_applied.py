@@ -86,3 +86,13 @@ def test_the_manuals_subclass():
     attnres_fx.apply(model, kwargs, rule=names["TwoStreams"])
     assert rules_of(model)[0].start(torch.ones(5, 3))[0].shape == (5, 2, 3)
     assert model(**kwargs).isfinite().all()
+
+
+@pytest.mark.parametrize("rule", BASELINES)
+def test_save_and_load_keep_the_rule(rule, tmp_path):
+    model, kwargs = ZOO["toy_gpt"].build()
+    fresh = copy.deepcopy(model)
+    perturb(attnres_fx.apply(model, kwargs, rule=rule))
+    attnres_fx.save(model, tmp_path / "saved")
+    attnres_fx.load(fresh, tmp_path / "saved", kwargs)
+    torch.testing.assert_close(fresh(**kwargs), model(**kwargs))

@@ -76,7 +76,7 @@ def test_the_model_does_not_see_the_bytes_it_predicts():
         (["--text", "missing.txt"], "missing.txt"),
         (["--max-bytes", "50"], "Pass at least 90"),
         (["--width", "20"], "multiple of 16"),
-        (["--steps", "0"], "invalid count"),
+        (["--steps", "0"], "argument --steps"),
         (["--rates", "nan"], "invalid rate"),
         ([], "holds a study with"),
     ],

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from attnres_fx.cli import count
 from attnres_fx.errors import AttnResError, CheckpointError, OptionError
 from bench.study import text
 from bench.study.model import DESIGNS, HEAD_WIDTH
@@ -18,12 +19,6 @@ from bench.study.report import report
 from bench.study.train import Run, Settings
 
 TUNING_SEED = 0  # the compared runs use others, so choosing the best rate does not flatter plain
-
-
-def count(value: str) -> int:
-    if int(value) < 1:
-        raise ValueError
-    return int(value)
 
 
 def rate(value: str) -> float:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
 from tabulate import tabulate
 
 from attnres_fx.diagnostics import diagnose, plain_twin
@@ -87,7 +88,9 @@ def figure(records: Records, clock: str) -> Figure:
     by_tokens.set(title="Held-out loss", xlabel="tokens", ylabel="nats a byte")
     by_time.set(title="Held-out loss", xlabel=_CLOCKS[clock], xscale="log")
     paired.set(title="Minus plain, same seed", xlabel="tokens")
-    by_tokens.legend(frameon=False)
+    for axes in (by_tokens, paired):
+        axes.xaxis.set_major_formatter(EngFormatter())
+    rows[0].legend(*by_tokens.get_legend_handles_labels(), loc="outside right center", frameon=False)
 
     for axes, (key, title) in zip(rows[1].subplots(1, 3), _MAGNITUDES.items(), strict=True):
         for design, runs in records.items():
