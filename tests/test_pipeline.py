@@ -1,5 +1,6 @@
 """Planning, materialising and refusing, and stages on a group of one process."""
 
+import copy
 import gc
 import itertools
 import random
@@ -18,6 +19,7 @@ from attnres_fx.errors import CheckpointError, NotAppliedError, OptionError, Pip
 from attnres_fx.passes.cuts import SLACK
 from attnres_fx.pipeline import partition
 from tests import reference
+from tests.chains import Passes
 from tests.pipeline_models import (
     BATCH,
     STREAM_BYTES,
@@ -272,7 +274,7 @@ def test_an_awkward_model(alone):
     assert model.calls == 4
 
 
-@pytest.mark.parametrize("name", ["gpt2", "opt", "mixtral", "whisper", "timm_vit", "llama_lora"])
+@pytest.mark.parametrize("name", ["gpt2", "opt", "mixtral", "t5", "timm_vit", "llama_lora"])
 def test_third_party_models(alone, name):
     def build():
         torch.manual_seed(0)
@@ -305,6 +307,23 @@ def test_stages_run_through_the_fused_backend(alone):
     names = [event.name for event in profile.events()]
     assert names.count("CompiledFunctionBackward") == 4
     assert "attnres::read" not in names
+
+
+def test_each_stage_of_a_checkpointed_llama_is_one_fused_graph(alone):
+    model = attnres_fx.apply(llama(2), block_size=2)
+    for query in attnres_fx.queries(model):
+        nn.init.normal_(query)
+    whole, backend = copy.deepcopy(model), Passes()
+    model.gradient_checkpointing_enable()
+    schedule, stages = on_one_rank(model, stages=2, cuts=[1])
+    modules = [stage.submod for stage in stages]
+    assert all("checkpoint(" in stage._graph.module.code for stage in stages)
+    for stage in stages:
+        stage.submod = torch.compile(stage.submod, backend=backend, fullgraph=True)
+    schedule.step(tokens(2), target=tokens(2))
+    loss_fn(whole(tokens(2)).logits, tokens(2)).backward()
+    assert_gradients_match(modules, whole, 1e-4)
+    assert [graph.code.count("fused_read(") for graph in backend.graphs] == [0, 4]
 
 
 def test_a_failed_step_frees_the_cache_and_the_next_one_is_right(alone):

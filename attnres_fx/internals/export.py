@@ -15,7 +15,8 @@ from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tre
 
 __all__ = ["FakeTensorMode", "keystr", "tree_flatten_with_path", "tree_leaves", "tree_map"]
 
-METADATA_CHECK = torch.ops.aten._assert_tensor_metadata.default
+# Export has baked their answers in, and Dynamo breaks the graph on those that return no tensor.
+METADATA_OPS = {"_assert_tensor_metadata", "promote_types", "result_type", "can_cast"}
 CHECKPOINT_WRAPPER = "_checkpoint_wrapped_module."  # in a parameter's path, but not in its state-dict key
 
 

@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 
 from attnres_fx.errors import AttnResError, NotAppliedError, PipelineError
 from attnres_fx.internals.export import (
-    METADATA_CHECK,
+    METADATA_OPS,
     FakeTensorMode,
     checkpoints_as_labels,
     custom_functions,
@@ -157,11 +157,15 @@ def _simplify(program: ExportedProgram) -> GraphModule:
                 attribute = graph.get_attr(node.name)
             node.replace_all_uses_with(attribute, propagate_meta=True)
             graph.erase_node(node)
-        elif node.target is METADATA_CHECK:
-            graph.erase_node(node)
         elif op_name(node) in ("to", "dropout") and storage_of(node) is storage_of(node.args[0]):
             node.replace_all_uses_with(node.args[0])
             graph.erase_node(node)
+    for body in module.modules():  # a `no_grad` or autocast block is a graph of its own
+        if isinstance(body, GraphModule):
+            for node in list(body.graph.nodes):
+                if op_name(node) in METADATA_OPS and not node.users:
+                    body.graph.erase_node(node)
+            body.recompile()
     return module
 
 
