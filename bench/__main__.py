@@ -54,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
         help=f"leave out some of {', '.join(arms)}",
     )
     add("--out", type=Path, default=Path("runs/bench"), help="folder for the results (default: runs/bench)")
-    add("--repeats", type=count, default=15, help=f"timed steps an arm, up to {MOST_REPEATS} (default: 15)")
+    add("--repeats", type=count, default=30, help=f"timed steps an arm, up to {MOST_REPEATS} (default: 30)")
     add("--timeout", type=count, default=240, help="seconds for one arm's process (default: 240)")
     add("--budget", type=count, help="seconds for the whole command; the arms left over are marked")
     add("--jobs", type=count, default=1, help="arms that compile at once, before any is timed (default: 1)")

@@ -69,6 +69,7 @@ def _model(case: Case, hand_written: bool) -> Any:
     torch.manual_seed(0)
     with torch.device(case.device):
         model = AutoModelForCausalLM.from_config(_config(case), dtype=arms.dtype_of(case))
+    model.loss_type = "ForCausalLM"  # GPT-2 leaves it unset, and the warning for that breaks the graph
     if hand_written:
         path, *names = _PARTS[case.model]
         layers, sources = model.get_submodule(path), list[Tensor]()

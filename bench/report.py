@@ -43,16 +43,18 @@ def write(results: list[Result], setting: dict[str, str], folder: Path) -> str:
 
 
 def _table(result: Result) -> str:
-    rows = []
-    for arm, found in result.rows.items():
-        values = found | {"net": result.net(arm)}
-        cells: dict[str, Any] = {
-            heading: values[key] * factor for key, heading, factor in _COLUMNS if values.get(key) is not None
-        }
-        detail = f": {found['detail']}".replace("|", "/") if "detail" in found else ""
-        rows.append({"arm": arm, "status": found["status"] + detail, **cells})
+    rows = [row | {"net": result.net(arm)} for arm, row in result.rows.items()]
+    columns: dict[str, list[Any]] = {
+        "arm": list(result.rows),
+        "status": [
+            ": ".join(filter(None, (row["status"], row.get("detail")))).replace("|", "/") for row in rows
+        ],
+    }
+    for key, heading, factor in _COLUMNS:
+        if any(row.get(key) for row in rows):
+            columns[heading] = [row.get(key) and row[key] * factor for row in rows]
     floor = f"\n\nCopy-bandwidth floor: {result.floor * 1e3:.4g} ms." if result.floor else ""
-    return f"### {result.case.name}\n\n{tabulate(rows, 'keys', 'github', floatfmt='.5g')}{floor}"
+    return f"### {result.case.name}\n\n{tabulate(columns, 'keys', 'github', floatfmt='.5g')}{floor}"
 
 
 def _plot(results: list[Result], hardware: str) -> Figure:

@@ -14,7 +14,7 @@ class Target:
     name: str
     applies: Callable[[Case], bool]
     ratio: Callable[[Result], Ratio]
-    must: float
+    must: float | None
     aim: float | None = None
     at_least: bool = False
 
@@ -22,7 +22,9 @@ class Target:
         def meets(bound: float | None) -> bool:
             return bound is not None and (value >= bound if self.at_least else value <= bound)
 
-        return "aim met" if meets(self.aim) else "met" if meets(self.must) else "MISSED"
+        if meets(self.aim):
+            return "aim met"
+        return "aim missed" if self.must is None else "met" if meets(self.must) else "MISSED"
 
 
 def _divide(top: float | None, bottom: float | None) -> float | None:
@@ -50,11 +52,6 @@ def _lean_memory(result: Result) -> Ratio:
 
 def _net_over_plain(result: Result) -> Ratio:
     return _divide(result.net("ours"), result.net("plain")), "plain"
-
-
-def _cpu_speedup(result: Result) -> Ratio:
-    """With the sublayers left in, which is the stricter reading."""
-    return _divide(result.get("textbook"), result.get("ours")), "textbook"
 
 
 def _repeats(result: Result) -> Ratio:
@@ -87,14 +84,14 @@ TARGETS = [
     ),
     Target("Decode chain: speed-up", _chain("decode"), _speedup, 2, at_least=True),
     Target("Decode chain: launches", _chain("decode"), _over("plain", "launches"), 1),
-    Target("Decode chain: time (an aim)", _chain("decode"), _net_over_plain, 1.15),
+    Target("Decode chain: time", _chain("decode"), _net_over_plain, None, 1.15),
     Target("Llama, training: time", _llama("train"), _over("plain"), 1.03, 1.02),
     Target("Llama, prefill and decode: time", _llama("prefill", "decode"), _over("plain"), 1.02, 1.01),
     Target("Whole model, training: peak memory", _whole_training, _over("plain", "peak_bytes"), 1.10, 1.03),
     Target("Cold compile time", lambda case: case.cold, _over("plain", "first_call_seconds"), 1.5, 1.2),
     Target("Chain, recomputing: peak memory", lambda case: "ours-lean" in case.arms, _lean_memory, 1),
     Target("Chain: same gradient bits (1 is yes)", _chain("train"), _repeats, 1, at_least=True),
-    Target("CPU chain, training: speed-up", _chain("train", device="cpu"), _cpu_speedup, 4, at_least=True),
+    Target("CPU chain, training: speed-up", _chain("train", device="cpu"), _speedup, 4, at_least=True),
     Target(
         "Uncompiled: time",
         lambda case: "ours-eager" in case.arms,
@@ -118,7 +115,7 @@ def judge(results: list[Result]) -> list[dict[str, object]]:
             rows.append(
                 {
                     "target": target.name,
-                    "must": f"{sign} {target.must:.3g}",
+                    "must": f"{sign} {target.must:.3g}" if target.must else "",
                     "aim": f"{sign} {target.aim:.3g}" if target.aim else "",
                     "measured": value,
                     "against": "" if value is None else against,
@@ -134,7 +131,7 @@ def _ratios(target: Target, results: list[Result]) -> Iterator[tuple[str, float 
 
 
 def _growth(results: list[Result]) -> Iterator[tuple[str, float | None, str]]:
-    ran = sorted((result for result in results if result.get("ours")), key=lambda result: result.case.writes)
-    if len(ran) > 1:
+    ran = sorted(results, key=lambda result: result.case.writes)
+    if len(ran) > 1 and ran[0].get("ours") and ran[-1].get("ours"):
         first, last = (result.get("ours") / result.get("ours", "nodes") for result in (ran[0], ran[-1]))
         yield ran[-1].case.name, last / first, f"{ran[0].case.writes} writes"

@@ -22,6 +22,7 @@ from bench.cases import PUBLISHED, Case
 # On the relative error, in the 2-norm, of the output and of each gradient.
 TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1, "autocast": 0.1}
 WARMUPS = 2
+FEWEST_STEPS, ENOUGH_SECONDS = 5, 6.0  # a slow arm stops early once it has both
 
 _PACKAGES = dict(zip(PUBLISHED, ("fla", "fla", "flash_attn_res", "liger_kernel", "attnres"), strict=True))
 
@@ -58,7 +59,7 @@ def run(case: Case, name: str, repeats: int) -> dict[str, Any]:
     if name == "copies":
         row["bandwidth"] = measure.copy_bandwidth(device)
     timed = _as_graph(step) if arm.replay and device.type == "cuda" else step
-    times = [measure.seconds(timed, device) for _ in range(WARMUPS + repeats)][WARMUPS:]
+    times = _times(timed, device, repeats)
     row |= {"seconds": statistics.median(times), "fastest": min(times), "slowest": max(times)}
     if device.type == "cuda":
         # Last, as launches stay slower once the profiler has been on.
@@ -68,6 +69,15 @@ def run(case: Case, name: str, repeats: int) -> dict[str, Any]:
         if name == "fla-gluon" and launches and not any("gluon" in launch for launch in launches):
             return {"status": "failed", "detail": "fla fell back to its Triton kernels"}
     return row
+
+
+def _times(work: measure.Work, device: torch.device, repeats: int) -> list[float]:
+    for _ in range(WARMUPS):
+        measure.seconds(work, device)
+    times: list[float] = []
+    while len(times) < repeats and (len(times) < FEWEST_STEPS or sum(times) < ENOUGH_SECONDS):
+        times.append(measure.seconds(work, device))
+    return times
 
 
 def _check(arm: Arm, tolerance: float) -> dict[str, Any]:

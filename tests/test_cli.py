@@ -56,8 +56,10 @@ def test_explain_takes_a_factory_or_a_timm_name(capsys, name, expected):
     assert plan(capsys, name) == expected
 
 
-def test_explain_shows_a_saved_model_as_it_was_rewritten(saved, capsys):
-    assert plan(capsys, saved[1]) == (6, 4, 32)
+def test_explain_shows_a_saved_model_as_it_was_rewritten(saved, capsys, tmp_path):
+    assert plan(capsys, saved[1], "--mode", "prefill", "--dump", str(tmp_path)) == (6, 4, 32)
+    launches = (tmp_path / "graph_0" / "launches.txt").read_text()
+    assert launches.count("attnres_read_forward") == 6 and "backward" not in launches
 
 
 def test_a_refused_model_is_explained_and_exits_with_1(tmp_path, capsys):
@@ -98,6 +100,7 @@ def test_profile_reads_the_queries_of_a_saved_model(saved, tmp_path, monkeypatch
         ("profile tests.zoo:ToyGPT --out {tmp}/file", None, "Cannot write to"),
         ("profile tests.zoo:ToyGPT --out {tmp} --mode decode --tokens 4", None, "causal language model"),
         ("profile tests.zoo:ToyGPT --out {tmp} --tokens 65 --device cpu", None, "IndexError"),
+        ("profile tests.zoo:ToyGPT --out {tmp} --tokens 4 --rule hc", None, "another rule"),
         ("profile {tmp}/saved --out {tmp} --tokens 65", None, "takes 64 positions"),
         ("profile tests.zoo:ToyGPT --out {tmp}", "matplotlib", "attnres-fx[profile]"),
         ("explain {tmp}", "transformers", "attnres-fx[hf]"),

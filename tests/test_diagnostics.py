@@ -105,7 +105,8 @@ def test_record_matches_the_definition_over_unequal_batches(checkpointing):
 def test_plain_twin_shows_plain_residuals_and_leaves_the_model_alone():
     model, x = learned(), inputs()
     before = model(x)
-    twin = plain_twin(model, x)
+    model.forward = torch.compile(model.forward, backend="eager")
+    twin = plain_twin(torch.compile(model, backend="eager"), x)
     chain = recorded(twin, x)
     for name, expected in by_hand(model, x, plain=True)[0].items():
         assert getattr(chain, name) == pytest.approx(expected)
@@ -176,5 +177,5 @@ def test_tensorboard_reads_back_what_was_logged(tmp_path):
         model(x).sum().backward()
     events = EventAccumulator(str(tmp_path)).Reload()
     (scalar,) = events.Scalars("depth_0_gradient/write_003")
-    assert (scalar.step, scalar.value) == (30, pytest.approx(depth.chains[0].gradient[3]))
+    assert (scalar.step, scalar.value) == (30, pytest.approx(depth.chains[0].gradient[2]))
     assert set(events.Tags()["images"]) == {"depth_0/mixing", "depth_0/magnitudes"}

@@ -67,9 +67,9 @@ def test_profile_accounts_for_every_model_and_kernel(profiled):
     assert all(timing.peak_bytes > WRITES * WIDTH * WIDTH * 4 for timing in result.timings)
     found = {kernel.name: kernel for kernel in result.kernels}
     assert found["attnres::read_forward"].calls == found["attnres::read_backward"].calls == WRITES
-    # The reads load 2, 3 and 3 vectors a token and store 2, 3 and 1; statistics and weights add a little.
+    # The reads load 2, 3 and 3 vectors a token and store 1, 2 and 1; statistics and weights add a little.
     vectors = found["attnres::read_forward"].bytes_moved / (TOKENS * WIDTH * 4)
-    assert 14 <= vectors < 17
+    assert 12 <= vectors < 15
     assert "attnres::read_backward" in str(result)
     assert result.depth[0].stream != result.plain_depth[0].stream
     assert json.loads((folder / "profile.json").read_text())["depth"][0]["weights"] == result.depth[0].weights
@@ -111,7 +111,7 @@ def test_report_in_a_browser(profiled):
 def test_triton_kernels_are_accounted_for(tmp_path):
     found = {kernel.name: kernel for kernel in run_profile(tmp_path, "cuda").kernels}
     assert found["attnres_read_forward"].calls == WRITES
-    assert found["attnres_read_forward"].bytes_moved >= 14 * TOKENS * WIDTH * 4
+    assert found["attnres_read_forward"].bytes_moved >= 12 * TOKENS * WIDTH * 4
 
 
 GENERATED = """

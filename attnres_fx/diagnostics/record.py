@@ -26,7 +26,7 @@ class ChainDepth:
     """Each list has an entry for each write that ran. A magnitude is an RMS over all tokens and channels."""
 
     number: int
-    writes: list[int]  # positions in the chain
+    writes: list[int]  # positions in the chain, from 1 as `explain` prints them
     modules: list[str]
     stream: list[float]  # the read after the write, which the next sublayer sees
     output: list[float]  # what the sublayer wrote
@@ -109,7 +109,7 @@ class Depth:
 def _summary(number: int, probes: list[_Probe]) -> ChainDepth:
     magnitudes = {name: [p.means[name].value().sqrt().item() for p in probes] for name in MAGNITUDES}
     weights = [p.means["weights"].value().tolist() for p in probes if p.means["weights"].count]
-    writes, modules = [p.site.index for p in probes], [p.module for p in probes]
+    writes, modules = [p.site.index + 1 for p in probes], [p.module for p in probes]
     return ChainDepth(number, writes, modules, weights=weights, **magnitudes)
 
 

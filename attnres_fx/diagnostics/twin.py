@@ -1,6 +1,5 @@
 """Copies of a model that share its weights' memory, to compare residual designs on the same weights."""
 
-import copy
 import types
 from typing import Any
 
@@ -8,6 +7,7 @@ from torch import Tensor, nn
 
 from attnres_fx.api import apply
 from attnres_fx.applied import options_of
+from attnres_fx.internals.observe import uncompiled_copy
 from attnres_fx.rules import Rule, State
 from attnres_fx.trace.inputs import ExampleInputs
 
@@ -27,7 +27,7 @@ def twin_of(model: nn.Module) -> nn.Module:
     shared: dict[int, Any] = {
         id(weight): nn.Parameter(weight.detach(), weight.requires_grad) for weight in model.parameters()
     }
-    return copy.deepcopy(model, shared)
+    return uncompiled_copy(model, shared)
 
 
 def unrewritten(model: nn.Module) -> nn.Module:
@@ -50,4 +50,5 @@ def plain_twin(model: nn.Module, example_inputs: ExampleInputs = None, **options
     """The model, rewritten or not, with plain residuals that `diagnose` can watch. Copies no weight."""
     if applied := options_of(model):
         options = {"chains": applied.chains, "post_norm": applied.post_norm} | options
-    return apply(unrewritten(model), example_inputs, **options | {"rule": PlainSum})
+    options["rule"] = PlainSum
+    return apply(unrewritten(model), example_inputs, **options)

@@ -1,5 +1,6 @@
 """Private names of torch that watching a running model needs."""
 
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,5 +18,12 @@ def generated_namespaces() -> Iterator[dict[str, Any]]:
     return (vars(module) for module in PyCodeCache.modules if hasattr(module, "call"))
 
 
-def without_compile_wrapper(model: nn.Module) -> nn.Module:
-    return getattr(model, "_orig_mod", model)
+def uncompiled_copy(model: nn.Module, memo: dict[int, Any] | None = None) -> nn.Module:
+    """A deep copy. One that kept `forward = torch.compile(model.forward)` would run the original."""
+    copied = copy.deepcopy(getattr(model, "_orig_mod", model), memo)
+    for module in copied.modules():
+        if not hasattr(module, "_orig_mod") and hasattr(
+            vars(module).get("forward"), "_torchdynamo_orig_callable"
+        ):
+            del module.forward
+    return copied

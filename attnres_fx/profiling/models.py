@@ -99,10 +99,11 @@ def inputs_for(model: Any, given: ExampleInputs, batch: int, tokens: int, ids: T
         return _random_ids(model, batch, tokens) if ids is None else ids
 
     kwargs = {key: sized(value) for key, value in guess.kwargs.items()}
-    if is_causal_lm(model):
-        kwargs["use_cache"] = not model.training
-        if model.training and "input_ids" in kwargs:
-            kwargs["labels"] = kwargs["input_ids"]
+    if hasattr(model, "can_generate") and model.can_generate():
+        # Dynamo cannot trace a growing cache on the meta device.
+        kwargs["use_cache"] = not model.training and model.device.type != "meta"
+    if is_causal_lm(model) and model.training and "input_ids" in kwargs:
+        kwargs["labels"] = kwargs["input_ids"]
     return Inputs(tuple(map(sized, guess.args)), kwargs)
 
 

@@ -42,7 +42,9 @@ def _writes(chain: ChainDepth, block_size: int) -> Table:
     for row, (write, module) in enumerate(zip(chain.writes, chain.modules, strict=True)):
         values = {f"{name} RMS": getattr(chain, name)[row] for name in MAGNITUDES}
         cells = {name: "" if math.isnan(value) else f"{value:.3g}" for name, value in values.items()}
-        rows.append({"module": module, "write": str(write), "block": str(1 + write // block_size), **cells})
+        rows.append(
+            {"module": module, "write": str(write), "block": str(math.ceil(write / block_size)), **cells}
+        )
     return rows
 
 

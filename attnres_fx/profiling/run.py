@@ -1,6 +1,5 @@
 """Run one step function on the plain model and on its AttnRes twin, uncompiled and compiled."""
 
-import copy
 import functools
 import json
 import os
@@ -19,9 +18,10 @@ from attnres_fx.applied import named_rules, options_of
 from attnres_fx.diagnostics import Depth, diagnose, plain_twin
 from attnres_fx.diagnostics.twin import twin_of, unrewritten
 from attnres_fx.errors import OptionError
-from attnres_fx.internals.observe import without_compile_wrapper
+from attnres_fx.internals.observe import uncompiled_copy
 from attnres_fx.profiling import kernels, measure
 from attnres_fx.profiling.results import Profile, Timing
+from attnres_fx.rules import AttnRes
 from attnres_fx.trace.inputs import ExampleInputs
 
 Step = Callable[[nn.Module], object]
@@ -61,7 +61,7 @@ def profile(
     if type(steps) is not int or steps < 1:
         raise OptionError(f"steps={steps!r} is not a count. Pass an integer of at least 1.")
     folder = prepare(out)
-    model = copy.deepcopy(without_compile_wrapper(model))
+    model = uncompiled_copy(model)
     return compare(model, step, folder, example_inputs, steps, type(model).__name__, options)
 
 
@@ -102,6 +102,8 @@ def compare(
     from attnres_fx.profiling.page import render
 
     device = next(rewritten(model, example_inputs, options).parameters()).device
+    if not all(isinstance(rule, AttnRes) for _, rule in named_rules(model)):
+        raise OptionError("profile compares AttnRes with plain residuals. For another rule, use diagnose.")
     if device.type not in ("cpu", "cuda"):
         raise OptionError(f"The model is on {device}. Move it to the CPU or to a CUDA device.")
     models = {
@@ -110,7 +112,9 @@ def compare(
         "plain-compiled": _compiled(unrewritten(model)),
         "fused": _compiled(twin_of(model), backend="attnres"),
     }
-    runs = {name: functools.partial(_run, step, variant) for name, variant in models.items()}
+    runs: dict[str, measure.Work] = {
+        name: functools.partial(_run, step, variant) for name, variant in models.items()
+    }
     depth, plain_depth = (_depth(step, each) for each in (model, plain_twin(model, example_inputs)))
     timings = _timings(models, runs, device, steps)
     result = Profile(
