@@ -98,12 +98,18 @@ def fsdp2_under_an_outer_compile():
     assert len(backend.calls(fused_read)) == 4
 
 
-@scenario({}, {"reentrant": True})
-def fsdp2_mixed_precision_llama(reentrant=False):
-    model = trained(llama(layers=2, use_cache=False)).train()
+@scenario()
+def fsdp2_with_reentrant_checkpoints():
+    model = trained(llama(use_cache=False)).train()
     expected = expected_gradients(model)
-    if reentrant:
-        model.gradient_checkpointing_enable({"use_reentrant": True})
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    assert_gradients(shard(model, model.model.layers), model, expected, my_rows())
+
+
+@scenario()
+def fsdp2_mixed_precision():
+    model = trained(llama(layers=2))
+    expected = expected_gradients(model)
     shard(model, model.model.layers, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
     assert_gradients(model, model, expected, my_rows(), tolerance=0.2)
     assert all(query.grad.dtype == torch.float32 for query in attnres_fx.queries(model))
@@ -183,28 +189,26 @@ def parallelize(model, stream, over=None, norm=tp.SequenceParallel):
 STREAMS = [{"stream": stream} for stream in ("whole,local", "whole", "tokens,local", "tokens")]
 
 
-@scenario(*STREAMS, *({**stream, "declared": True} for stream in STREAMS), {"stream": "tokens", "length": 7})
-def tensor_parallel(stream, declared=False, length=8):
-    model, ids = trained(Net()), IDS[:, :length]
-    expected = expected_gradients(model, ids)
+@scenario(
+    *STREAMS,
+    *({**stream, "declared": True} for stream in STREAMS),
+    {"stream": "tokens", "uneven": True},
+    {"stream": "tokens,local", "compiled": True},
+    {"stream": "tokens", "declared": True, "compiled": True},
+)
+def tensor_parallel(stream, declared=False, uneven=False, compiled=False):
+    model = trained(Net(layers=1), block_size=1) if compiled else trained(Net())
+    ids = IDS[:1, :7] if uneven else IDS
+    expected, backend = expected_gradients(model, ids), Passes(then="aot_eager", schedule="two_phase")
     parallelize(model, stream)
     if declared:
         attnres_fx.distribute_reads(model, mesh(), sequence_parallel="tokens" in stream)
-    assert_gradients(model, model, expected, ids)
+    run = torch.compile(model, backend=backend, fullgraph=True) if compiled else model
+    assert_gradients(run, model, expected, ids)
+    assert len(backend.calls(fused_read)) == 2 * compiled
     assert all(
         type(query.grad) is (DTensor if declared else torch.Tensor) for query in attnres_fx.queries(model)
     )
-
-
-@scenario(*STREAMS[2:])
-def tensor_parallel_compiled(stream):
-    model, backend = trained(Net()), Passes(then="aot_eager", schedule="two_phase")
-    expected = expected_gradients(model)
-    assert_gradients(
-        torch.compile(parallelize(model, stream), backend=backend, fullgraph=True), model, expected, IDS
-    )
-    assert all(type(query.grad) is torch.Tensor for query in attnres_fx.queries(model))
-    assert len(backend.calls(fused_read)) == 4
 
 
 @scenario(*STREAMS[2:])

@@ -3,11 +3,10 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
+import torch
 from torch import nn
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class StyleHook(NamedTuple):
@@ -27,7 +26,16 @@ def style_hooks(module: nn.Module) -> Iterator[StyleHook]:
                 yield StyleHook(style, held["device_mesh"], placements)
 
 
-def run_while_tracing(function: Function) -> Function:
-    """`torch.compiler.assume_constant_result`, without the import of Dynamo."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
+def run_outside_graph(function: Callable[[nn.Module, str], None], module: nn.Module, text: str) -> None:
+    """Under Dynamo, call `function` on the real module while tracing, with no graph break."""
+    if torch.compiler.is_dynamo_compiling():
+        from torch._dynamo.comptime import comptime
+
+        comptime(_call_on_locals)
+    else:
+        function(module, text)
+
+
+def _call_on_locals(context: Any) -> None:
+    function, text = (context.get_local(name).as_python_constant() for name in ("function", "text"))
+    function(context.get_local("module")._i_will_not_complain_if_bc_breaks_VariableTracker().value, text)

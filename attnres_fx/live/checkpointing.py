@@ -34,8 +34,9 @@ def _reentrant(run: Callable[..., Any], function: Callable[..., Any], args: Sequ
     if not live:
         return run(function, args)
     snapshots = list(map(copy.copy, live))
-    inputs = [*args, *_sources(live, besides=args)]
+    inputs = [*args, *_sources(live, _new_places(live, besides=args))]
     count, returned = len(args), []
+    places: list[int] = []
 
     def region(*current: Any) -> tuple[Any, ...]:
         recomputing = bool(returned)
@@ -45,16 +46,28 @@ def _reentrant(run: Callable[..., Any], function: Callable[..., Any], args: Sequ
         results = result if isinstance(result, (tuple, list)) else (result,)
         returned[:] = [len(results) if results is result else None]
         live.clear()  # or the autograd graph would hold every later source, and so itself
-        return *results, *_sources(trackers, besides=(*current, *results))
+        # Hooks such as FSDP's wrap tensors only while recomputing, so the first pass picks the outputs.
+        if not recomputing:
+            places.extend(_new_places(trackers, besides=(*current, *results)))
+        return *results, *_sources(trackers, places)
 
     outputs = run(region, inputs)
     return outputs[0] if returned[0] is None else outputs[: returned[0]]
 
 
-def _sources(trackers: list[Tracker], besides: Sequence[Any]) -> list[Tensor]:
-    held = {id(tensor): tensor for tracker in trackers for tensor in (*tracker.state, *tracker.pending)}
+def _held(trackers: list[Tracker]) -> list[Tensor]:
+    return [tensor for tracker in trackers for tensor in (*tracker.state, *tracker.pending)]
+
+
+def _new_places(trackers: list[Tracker], besides: Sequence[Any]) -> list[int]:
+    places = {id(tensor): place for place, tensor in enumerate(_held(trackers))}
     known = set(map(id, besides))
-    return [tensor for key, tensor in held.items() if key not in known]
+    return [place for key, place in places.items() if key not in known]
+
+
+def _sources(trackers: list[Tracker], places: list[int]) -> list[Tensor]:
+    held = _held(trackers)
+    return [held[place] for place in places]
 
 
 @contextlib.contextmanager

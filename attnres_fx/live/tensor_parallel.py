@@ -7,7 +7,7 @@ from torch import nn
 
 from attnres_fx.applied import named_rules
 from attnres_fx.errors import NotAppliedError, OptionError
-from attnres_fx.internals.distributed import run_while_tracing, style_hooks
+from attnres_fx.internals.distributed import run_outside_graph, style_hooks
 from attnres_fx.rules import Rule
 from attnres_fx.rules.shards import Shards, is_distributed
 
@@ -34,10 +34,9 @@ def distribute_reads(model: nn.Module, mesh: Any, *, sequence_parallel: bool) ->
 def notice_token_shards(owner: nn.Module, key: str) -> None:
     """Runs at the start of each call of a chain, as a model can be parallelised at any time."""
     if torch.distributed.is_available() and torch.distributed.is_initialized() and torch.is_grad_enabled():
-        _notice(owner, key)
+        run_outside_graph(_notice, owner, key)
 
 
-@run_while_tracing
 def _notice(owner: nn.Module, key: str) -> None:
     """The stream is split alike in all layers, so the first decides."""
     layers = (module for module in owner.modules() if key in vars(module).get("_attnres_layers", ()))

@@ -60,10 +60,11 @@ def local_weight(weight: Any, shards: Shards | None) -> Tensor:
         return weight.full_tensor() if is_distributed(weight) else weight
     from torch.distributed.tensor import DTensor, Partial, Replicate
 
+    whole = [Replicate() for _ in shards.split]
     if not is_distributed(weight):
-        weight = DTensor.from_local(weight, shards.mesh, [Replicate() for _ in shards.split], run_check=False)
-    elif weight.device_mesh != shards.mesh:
-        raise StreamError(
-            "The reads and the stream are on different device meshes. Put them on the same one."
-        )
-    return weight.full_tensor(grad_placements=[Partial() if split else Replicate() for split in shards.split])
+        weight = DTensor.from_local(weight, shards.mesh, whole, run_check=False)
+    elif weight.device_mesh == shards.mesh:
+        weight = weight.redistribute(placements=whole)
+    else:
+        raise StreamError("The reads and the stream are on different device meshes. Put them on one.")
+    return weight.to_local(grad_placements=[Partial() if split else Replicate() for split in shards.split])
