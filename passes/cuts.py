@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import numpy as np
 from torch.fx import Node
 
 from attnres_fx.errors import PipelineError
 from attnres_fx.ops import READ
-from attnres_fx.passes.graph import argument, op_name
+from attnres_fx.passes.graph import argument, op_name, tensor_of
 from attnres_fx.passes.liveness import Liveness, calls_within, is_static, sources_of, storage_of
 
 FLOPS_PER_ELEMENT = 16  # what moving one element is charged, after fusion
@@ -23,7 +24,7 @@ def _cost(node: Node) -> int:
     if node.op != "call_function" or not all(map(is_static, (node, *operands))):
         return 0
     name, elements = op_name(node), node.meta["val"].numel()
-    shapes = [operand.meta["val"].shape if operand in operands else () for operand in node.args]  # type: ignore[union-attr]
+    shapes: list[Any] = [getattr(tensor_of(operand), "shape", ()) for operand in node.args]
     if any(storage_of(operand) is storage_of(node) for operand in operands):
         return 0
     if node.target is READ:
@@ -42,7 +43,7 @@ def _cost(node: Node) -> int:
 
 def _summed_size(equation: str, operands: Sequence[Node]) -> int:
     terms, _, result = equation.replace(" ", "").partition("->")
-    sizes = {}
+    sizes: dict[str, int] = {}
     for term, operand in zip(terms.split(","), operands, strict=True):
         leading, _, trailing = term.partition("...")
         shape = operand.meta["val"].shape

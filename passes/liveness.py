@@ -110,7 +110,7 @@ class Liveness:
         """The cuts that cannot be made, each with its reason."""
         weights = {node for node in self.nodes if node.op == "placeholder" and node not in self.inputs}
         changing = self.last_write.keys() & set(map(storage_of, weights))
-        found = {}
+        found: dict[int, str] = {}
         for node in self.nodes:
             storage, used = storage_of(node), self.uses[node]
             if not used or (node not in self.last_use and node not in weights):

@@ -65,7 +65,7 @@ def checkpoints_as_labels(key: str) -> Iterator[None]:
             return function(*args)
 
     module = torch.utils.checkpoint
-    generators = {
+    generators: dict[str, Any] = {
         name: label for name in vars(module) if name.startswith("_checkpoint_without_reentrant_gen")
     }
     with (

@@ -32,11 +32,10 @@ class UnbufferedStage(_PipelineStageBase):
         self.connect()
         return [op for op in super()._get_init_p2p_neighbors_ops() if op.group_peer != self.group_rank]
 
-    def _prepare_forward_infra(self, num_microbatches: int, *args: Any, **kwargs: Any) -> tuple[()]:
+    def _prepare_forward_infra(self, num_microbatches: int, *args: Any, **kwargs: Any) -> None:
         self.args_recv_info = {0: () if self.is_first else (_Sender(self.stage_index - 1),)}
         self.act_send_info = {0: [] if self.is_last else [self.stage_index + 1]}
         self.chunks = num_microbatches
-        return ()
 
     def _prepare_backward_infra(self, num_microbatches: int, *args: Any, **kwargs: Any) -> None:
         self.chunks = num_microbatches

@@ -49,8 +49,10 @@ class Rank:
         return self._tables[-1]
 
     def free(self) -> None:
-        for store in (*self.caches.values(), *self._tables):
-            store.clear()
+        for cache in self.caches.values():
+            cache.clear()
+        for table in self._tables:
+            table.clear()
 
     def inputs(self, args: tuple, kwargs: dict[str, Any]) -> dict[str, Tensor]:
         tensors = (
