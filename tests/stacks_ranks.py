@@ -197,15 +197,14 @@ STREAMS = [{"stream": stream} for stream in ("whole,local", "whole", "tokens,loc
     {"stream": "tokens", "declared": True, "compiled": True},
 )
 def tensor_parallel(stream, declared=False, uneven=False, compiled=False):
-    model = trained(Net(layers=1), block_size=1) if compiled else trained(Net())
-    ids = IDS[:1, :7] if uneven else IDS
+    model, ids = trained(Net()), IDS[:1, :7] if uneven else IDS
     expected, backend = expected_gradients(model, ids), Passes(then="aot_eager", schedule="two_phase")
     parallelize(model, stream)
     if declared:
         attnres_fx.distribute_reads(model, mesh(), sequence_parallel="tokens" in stream)
     run = torch.compile(model, backend=backend, fullgraph=True) if compiled else model
     assert_gradients(run, model, expected, ids)
-    assert len(backend.calls(fused_read)) == 2 * compiled
+    assert len(backend.calls(fused_read)) == 4 * compiled
     assert all(
         type(query.grad) is (DTensor if declared else torch.Tensor) for query in attnres_fx.queries(model)
     )
