@@ -17,7 +17,6 @@ from attnres_fx.guard import refusal
 from attnres_fx.internals import inductor, lowering
 from attnres_fx.passes.cost import SCHEDULES
 from attnres_fx.passes.fuse import fuse, reads_in
-from attnres_fx.passes.motion import lift_placeholders
 from attnres_fx.passes.recognise import recognise_reads
 from attnres_fx.passes.regions import graphs_in, open_checkpoints
 from attnres_fx.passes.relay import relay_sources
@@ -65,7 +64,7 @@ def run_passes(module: GraphModule, inputs: Sequence[Any], options: Options) -> 
         raise error
     if not any(reads_in(graph.graph) for graph in graphs_in(module)):
         return
-    stage("opened", lambda graph: (open_checkpoints(graph), lift_placeholders(graph.graph)))
+    stage("opened", open_checkpoints)
     stage("fused", lambda graph: fuse(graph.graph))
     stage("scheduled", lambda graph: schedule(graph.graph, options.schedule, options.recompute))
     stage("relayed", lambda graph: relay_sources(graph.graph))
@@ -98,7 +97,7 @@ def _refuse(error: AttnResError, *_: Any) -> NoReturn:
 def _source_hash() -> bytes:
     folder = Path(codegen.__file__).parent
     files = [*sorted(folder.glob("*.py")), *sorted(folder.glob("*.jinja")), ops.__file__, lowering.__file__]
-    return hashlib.sha256(b"".join(Path(file).read_bytes() for file in files)).digest()
+    return hashlib.sha256(b"".join(Path(str(file)).read_bytes() for file in files)).digest()
 
 
 def _version(module: GraphModule) -> str:

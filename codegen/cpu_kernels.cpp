@@ -1,5 +1,8 @@
 // The read and far kernels for the CPU. They take the same launches as the Triton kernels.
 // Each works on one token at a time, so a row comes from memory once and then stays in the cache.
+#include <c10/util/BFloat16.h>
+#include <c10/util/Half.h>
+
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
@@ -7,9 +10,6 @@
 #include <string>
 #include <unordered_map>
 #include <vector>
-
-#include <c10/util/BFloat16.h>
-#include <c10/util/Half.h>
 
 namespace {
 
@@ -90,8 +90,10 @@ class Row {
   // An absent buffer leaves the row as it is. One of `Real` is viewed, not copied.
   const Real* load(const Value& buffer, int64_t row) {
     buffer.with_pointer([&](auto* from) {
-      if constexpr (std::is_same_v<decltype(from), Real*>) view_ = from + row * size_;
-      else set([from = from + row * size_](int64_t i) { return static_cast<Real>(from[i]); });
+      if constexpr (std::is_same_v<decltype(from), Real*>)
+        view_ = from + row * size_;
+      else
+        set([from = from + row * size_](int64_t i) { return static_cast<Real>(from[i]); });
     });
     return view_;
   }
@@ -164,9 +166,16 @@ struct Read {
   Row<Real> query, gain, direction, multiplier;
 
   explicit Read(const Launch& launch)
-      : width(launch.count("width")), scale(launch["scale"].number), centered(launch.count("centered")),
-        far(launch["far"]), far_lse(launch["far_lse"]), stats(launch["stats"]),
-        query(width), gain(width, 1), direction(width), multiplier(width, 1) {
+      : width(launch.count("width")),
+        scale(launch["scale"].number),
+        centered(launch.count("centered")),
+        far(launch["far"]),
+        far_lse(launch["far_lse"]),
+        stats(launch["stats"]),
+        query(width),
+        gain(width, 1),
+        direction(width),
+        multiplier(width, 1) {
     const Real *q = query.load(launch["query"], 0), *g = gain.load(launch["gain"], 0);
     direction.set([=](int64_t i) { return q[i] * g[i]; });
     const Real *weight = multiplier.load(launch["weight"], 0), offset = launch["weight_offset"].number;
@@ -193,8 +202,8 @@ void read_forward(const Launch& launch, int threads) {
     for (int64_t token = start; token < end; ++token) {
       for (size_t j = 0; j < sources.size(); ++j) values[j].load(sources[j], token);
       if (summed) {
-        const Real *left = mixed.load(addends[0], token);
-        const Real *right = addends.size() > 1 ? other.load(addends[1], token) : zeros.data();
+        const Real* left = mixed.load(addends[0], token);
+        const Real* right = addends.size() > 1 ? other.load(addends[1], token) : zeros.data();
         values.back().put(summed, token, [=](int64_t i) { return left[i] + right[i]; });
         values.back().load(summed, token);  // rounded, as later reads will see it
       }
@@ -215,7 +224,8 @@ void read_forward(const Launch& launch, int threads) {
       mixed.store(raw, token);
       if (normed) {
         const Real* row = mixed.data();
-        if (read.centered) mixed.set([=, mean = stat[MEAN] = mixed.mean()](int64_t i) { return row[i] - mean; });
+        if (read.centered)
+          mixed.set([=, mean = stat[MEAN] = mixed.mean()](int64_t i) { return row[i] - mean; });
         const Real rstd = stat[NORM_RSTD] = 1 / std::sqrt(mixed.dot(row) / width + norm_eps);
         mixed.put(normed, token, [=](int64_t i) { return row[i] * rstd * multiplier[i] + bias[i]; });
       }
@@ -237,13 +247,15 @@ void read_backward(const Launch& launch, int threads) {
   auto program = [&](int64_t number, int64_t start, int64_t end) {
     std::vector<Row<Real>> values(count, Row<Real>(width));
     Row<Real> mixed(width), unit(width), d_mixed(width), other(width), zeros(width), result(width);
-    Row<Real> query_sum(width), weight_sum(width), bias_sum(width), stats(2 * count + 3), far_lse(1), d_lse(1);
+    Row<Real> query_sum(width), weight_sum(width), bias_sum(width), stats(2 * count + 3), far_lse(1),
+        d_lse(1);
     for (int64_t token = start; token < end; ++token) {
       const Real* stat = stats.load(read.stats, token);
       auto share = [&](Real score) { return std::exp(score - stat[LSE]); };
       const Real far_share = read.far ? share(*far_lse.load(read.far_lse, token)) : 0;
       const Real* mix = mixed.scale(share(stat[SCORE]), values[0].load(sources[0], token));
-      for (int64_t j = 1; j < count; ++j) mixed.add(share(stat[SCORE + 2 * j]), values[j].load(sources[j], token));
+      for (int64_t j = 1; j < count; ++j)
+        mixed.add(share(stat[SCORE + 2 * j]), values[j].load(sources[j], token));
       if (read.far) mixed.add(far_share, other.load(read.far, token));
 
       if (d_normed.empty()) {
@@ -265,7 +277,8 @@ void read_backward(const Launch& launch, int threads) {
       *d_lse.own() = 0;
       for (int64_t j = 0; j < count; ++j) {
         const Real *value = values[j].data(), own = share(stat[SCORE + 2 * j]), rstd = stat[RSTD + 2 * j];
-        const Real d_score = own * sum<Real>(width, [=](int64_t i) { return d_mix[i] * (value[i] - mix[i]); });
+        const Real d_score =
+            own * sum<Real>(width, [=](int64_t i) { return d_mix[i] * (value[i] - mix[i]); });
         const Real d_dot = d_score * rstd, shrink = d_dot * stat[SCORE + 2 * j] * rstd / width;
         *d_lse.own() -= d_score;
         query_sum.add(d_dot, value);
@@ -293,31 +306,34 @@ void sum_shares(const Launch& launch, int) {
   const auto shares = launch.numbered("share"), totals = launch.numbered("total");
   for (size_t i = 0; i < shares.size(); ++i) {
     Row<Real> total(launch.count("columns")), share(total);
-    for (int64_t row = 0, rows = launch.count("rows"); row < rows; ++row) total.add(1, share.load(shares[i], row));
+    for (int64_t row = 0, rows = launch.count("rows"); row < rows; ++row)
+      total.add(1, share.load(shares[i], row));
     total.store(totals[i], 0);
   }
 }
 
 template <class Real>
 void mix_forward(const Launch& launch, int threads) {
-  const auto sources = launch.numbered("source"), fars = launch.numbered("far"), so_far = launch.numbered("so_far");
+  const auto sources = launch.numbered("source"), fars = launch.numbered("far"),
+             so_far = launch.numbered("so_far");
   const int64_t width = launch.count("width"), reads = fars.size(), all = launch.count("all_sources");
   const Real* weights = static_cast<Real*>(launch["weights"].data) + launch.count("first_source");
 
-  in_parts(launch.count("programs") / launch.count("chunks"), threads, threads, [&](int64_t, int64_t start, int64_t end) {
-    std::vector<Row<Real>> values(sources.size(), Row<Real>(width));
-    Row<Real> mixed(width), other(width);
-    for (int64_t token = start; token < end; ++token) {
-      for (size_t j = 0; j < sources.size(); ++j) values[j].load(sources[j], token);
-      for (int64_t read = 0; read < reads; ++read) {
-        const Real* shares = weights + (token * reads + read) * all;
-        mixed.scale(shares[0], values[0].data());
-        for (size_t j = 1; j < sources.size(); ++j) mixed.add(shares[j], values[j].data());
-        if (!so_far.empty()) mixed.add(1, other.load(so_far[read], token));
-        mixed.store(fars[read], token);
-      }
-    }
-  });
+  in_parts(launch.count("programs") / launch.count("chunks"), threads, threads,
+           [&](int64_t, int64_t start, int64_t end) {
+             std::vector<Row<Real>> values(sources.size(), Row<Real>(width));
+             Row<Real> mixed(width), other(width);
+             for (int64_t token = start; token < end; ++token) {
+               for (size_t j = 0; j < sources.size(); ++j) values[j].load(sources[j], token);
+               for (int64_t read = 0; read < reads; ++read) {
+                 const Real* shares = weights + (token * reads + read) * all;
+                 mixed.scale(shares[0], values[0].data());
+                 for (size_t j = 1; j < sources.size(); ++j) mixed.add(shares[j], values[j].data());
+                 if (!so_far.empty()) mixed.add(1, other.load(so_far[read], token));
+                 mixed.store(fars[read], token);
+               }
+             }
+           });
 }
 
 template <class Real>
@@ -338,8 +354,10 @@ void mix_backward(const Launch& launch, int threads) {
         for (int64_t read = 0; read < reads; ++read) {
           const int64_t pair = (token * reads + read) * all + j;
           d_weights[pair] = value.dot(gradients[read].data());
-          if (read) d_value.add(weights[pair], gradients[read].data());
-          else d_value.scale(weights[pair], gradients[read].data());
+          if (read)
+            d_value.add(weights[pair], gradients[read].data());
+          else
+            d_value.scale(weights[pair], gradients[read].data());
         }
         if (d_later[j]) d_value.add(1, other.load(d_later[j], token));
         d_value.store(d_sources[j], token);
@@ -356,10 +374,10 @@ void mix_backward(const Launch& launch, int threads) {
 #define EXPORT extern "C"
 #endif
 
-#define KERNEL(name)                                                                            \
+#define KERNEL(name)                                                                              \
   EXPORT void attnres_##name(const char* names, const void* values, int is_double, int threads) { \
-    const Launch launch(names, static_cast<const Value*>(values));                              \
-    is_double ? name<double>(launch, threads) : name<float>(launch, threads);                   \
+    const Launch launch(names, static_cast<const Value*>(values));                                \
+    is_double ? name<double>(launch, threads) : name<float>(launch, threads);                     \
   }
 
 KERNEL(read_forward)

@@ -29,6 +29,11 @@ def _aliases(ctx: Any, sources: Sequence[Tensor], constant: Sequence[Tensor] = (
     return aliases
 
 
+def _rows(matrix: Tensor) -> list[Tensor]:
+    # Inductor stacks up to eight gradients in one kernel, and more in a kernel each.
+    return [row for rows in matrix.split(8) for row in rows.unbind()]
+
+
 def _or_zeros(gradients: Sequence[Tensor | None], like: Tensor) -> list[Tensor]:
     return [torch.zeros_like(like) if gradient is None else gradient for gradient in gradients]
 
@@ -114,8 +119,7 @@ def stack_directions(
             head = (terms[-1].view(torch.int32) & -(1 << _DROPPED_BITS[dtype])).view(wide)
             terms[-1:] = head, terms[-1] - head
         terms = [term.to(dtype) for term in terms]
-    # Inductor stacks up to eight gradients in one kernel, and more in a kernel each.
-    return padded, terms, *(row for rows in directions.split(8) for row in rows.unbind())
+    return padded, terms, *_rows(directions)
 
 
 class _Score(torch.autograd.Function):
@@ -151,7 +155,7 @@ def score_sources(
     reads: int,
     eps: float,
 ) -> tuple[Tensor, ...]:
-    """Gives the scores, [sources, tokens, reads], against the directions from row `first`, and the sources."""
+    """Gives the scores, [sources, tokens, reads], for the directions from row `first`, and the sources."""
     rows = slice(first, first + reads)
     return _Score.apply(eps, [term[rows] for term in terms], directions[rows], *_dense(sources))
 
@@ -164,7 +168,7 @@ def far_softmax(scores: Sequence[Tensor], *, firsts: Sequence[int], reads: int) 
     ]
     logits = torch.cat(pieces, -1)
     lse = logits.logsumexp(-1, keepdim=True)
-    return (logits - lse).exp().contiguous(), *lse.squeeze(-1).T.contiguous().unbind()
+    return (logits - lse).exp().contiguous(), *_rows(lse.squeeze(-1).T.contiguous())
 
 
 class _Mix(torch.autograd.Function):

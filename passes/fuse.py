@@ -10,8 +10,8 @@ from attnres_fx.codegen.steps import fused_read
 from attnres_fx.internals.inductor import has_triton, is_plain_fake, recompute_in, region_of
 from attnres_fx.internals.symbols import always_equal
 from attnres_fx.ops import READ, check_limits
-from attnres_fx.passes.graph import argument, op_name, tensor_of
-from attnres_fx.passes.motion import CASTS, RESHAPES, Motion, hoist
+from attnres_fx.passes.graph import argument, tensor_of
+from attnres_fx.passes.motion import CASTS, RESHAPES, Motion, hoist, lift_placeholders, stock_name
 from attnres_fx.passes.norms import Norm, match_norm
 
 SUMMED, RAW, NORMED = range(3)  # places in the result of `fused_read`
@@ -35,14 +35,15 @@ def item(step: Node, index: int, like: Node | None = None) -> Node:
     """`step[index]`, which stands for the same value as `like`."""
     with step.graph.inserting_after(step):
         node = step.graph.call_function(operator.getitem, (step, index))
-    if like is not None:
-        node.meta["example_value"] = value_of(like)
+    if (value := tensor_of(like)) is not None:
+        node.meta["example_value"] = value
     recompute_in(node, region_of(step))
     return node
 
 
 def fuse(graph: Graph) -> None:
     """Replace reads by `fused_read` steps."""
+    lift_placeholders(graph)
     motion = Motion(graph)
     reads = reads_in(graph)
     sources = {source for read in reads for source in argument(read, 0, "sources")}
@@ -52,8 +53,11 @@ def fuse(graph: Graph) -> None:
 
 def _is_fusable(read: Node) -> bool:
     """An empty stream, a tensor subclass or another device is left to the read's own definition."""
-    tensors = [tensor_of(node) for node in (read, *argument(read, 0, "sources"), argument(read, 1, "query"))]
-    return all(map(is_plain_fake, tensors)) and _has_kernels(value_of(read))
+    vectors = list(filter(None, (argument(read, 1, "query"), argument(read, 2, "gain"))))
+    if not all(is_plain_fake(tensor_of(node)) for node in (read, *argument(read, 0, "sources"), *vectors)):
+        return False
+    stream = value_of(read)
+    return _has_kernels(stream) and all(value_of(vector).shape == stream.shape[-1:] for vector in vectors)
 
 
 def _has_kernels(stream: torch.Tensor) -> bool:
@@ -125,7 +129,7 @@ def _erase_unused(node: Node) -> None:
     operands = node.all_input_nodes
     node.graph.erase_node(node)
     for operand in operands:
-        if not operand.users and op_name(operand) in CASTS:
+        if not operand.users and stock_name(operand) in CASTS:
             node.graph.erase_node(operand)
 
 
@@ -136,7 +140,7 @@ def _same_shape(left: Node, right: Node) -> bool:
 
 def _widened(node: Node) -> Node | None:
     """The half-precision value of which `node` is an fp32 copy."""
-    if op_name(node) not in CASTS or not node.args or not is_plain_fake(tensor_of(node.args[0])):
+    if stock_name(node) not in CASTS or not node.args or not is_plain_fake(tensor_of(node.args[0])):
         return None
     before, after = value_of(node.args[0]), value_of(node)
     widens = before.dtype in _KERNEL_DTYPES[1:] and after.dtype == torch.float32
@@ -145,7 +149,7 @@ def _widened(node: Node) -> Node | None:
 
 def _addends(source: Node, read: Node, motion: Motion, all_sources: set[Node]) -> list[Node]:
     """What the read's kernel must sum to make `source` itself, if it can."""
-    if op_name(source) == "add" and len(source.args) == 2 and not source.kwargs:
+    if stock_name(source) == "add" and len(source.args) == 2 and not source.kwargs:
         operands: list[Any] = list(source.args)
         if not all(
             is_plain_fake(tensor_of(operand)) and _same_shape(operand, source) for operand in operands
@@ -174,7 +178,7 @@ def _first_use(addend: Node, source: Node) -> Node:
 def _copy_of(read: Node) -> Node | None:
     """`stream.copy_(read)`, which is what becomes of a model's `stream += update`."""
     user = read.next
-    is_copy = op_name(user) == "copy_" and user.args[1:] == (read,)
+    is_copy = stock_name(user) == "copy_" and user.args[1:] == (read,)
     return (
         user if is_copy and _same_shape(user, read) and value_of(user).dtype == value_of(read).dtype else None
     )
@@ -186,7 +190,12 @@ def _norm_after(read: Node, motion: Motion) -> tuple[list[Node], Norm | None]:
     value = _copy_of(read) or read
     while (norm := match_norm(value)) is None:
         user = next(iter(value.users), None)
-        if user is None or len(value.users) > 1 or op_name(user) not in RESHAPES or user.args[0] is not value:
+        if (
+            user is None
+            or len(value.users) > 1
+            or stock_name(user) not in RESHAPES
+            or user.args[0] is not value
+        ):
             return [], None
         shape, dtype = value_of(user).shape, value_of(user).dtype
         if (
@@ -206,16 +215,16 @@ def _norm_after(read: Node, motion: Motion) -> tuple[list[Node], Norm | None]:
 
 def _ends_in_matmuls(user: Node) -> list[Node] | None:
     """The matmuls that `user` is or, by reshapes alone, feeds; None if it feeds anything else."""
-    if op_name(user) in _MATMULS:
+    if stock_name(user) in _MATMULS:
         return [user]
-    if op_name(user) not in RESHAPES:
+    if stock_name(user) not in RESHAPES:
         return None
     ends = [_ends_in_matmuls(after) for after in _tensor_users(user)]
     return None if None in ends else [matmul for end in ends for matmul in end or ()]
 
 
 def _tensor_users(node: Node) -> list[Node]:
-    return [user for user in node.users if op_name(user) not in ("size", "dim", "numel", "sym_size")]
+    return [user for user in node.users if stock_name(user) not in ("size", "dim", "numel", "sym_size")]
 
 
 def _matmuls_after(normed: Node, motion: Motion) -> list[Node]:

@@ -2,6 +2,7 @@
 
 from torch.fx import Graph, Node
 
+from attnres_fx.internals.symbols import is_stock
 from attnres_fx.passes.effects import Writes, switches_gradients
 from attnres_fx.passes.graph import op_name
 
@@ -9,6 +10,11 @@ RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "
 CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "_to_copy"}
 _CHEAP = RESHAPES | CASTS | {"mul", "add", "div", "getitem", "select", "unbind", "detach", "to_local"}
 _CHEAP |= {"prim_to_local"}
+
+
+def stock_name(node: Node) -> str:
+    """The `op_name`, unless the op is a user's own, whose name says nothing."""
+    return op_name(node) if is_stock(node.target) else ""
 
 
 class Motion:
@@ -34,7 +40,7 @@ class Motion:
             return False
         if value < before or value.op in ("placeholder", "get_attr"):
             return True
-        is_cheap = op_name(value) in _CHEAP and self.stretch(value) == self.stretch(before)
+        is_cheap = stock_name(value) in _CHEAP and self.stretch(value) == self.stretch(before)
         return is_cheap and all(self.can_hoist(operand, before) for operand in value.all_input_nodes)
 
 

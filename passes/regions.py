@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterator
+from typing import Any
 
 from torch.fx import GraphModule, Node, map_arg
 
@@ -35,7 +36,7 @@ def _open(module: GraphModule, call: Node, body: GraphModule, region: int) -> No
             if node.op not in ("placeholder", "output"):
                 copies[node] = copy = graph.node_copy(node, copies.__getitem__)
                 recompute_in(copy, region)
-    results = map_arg(body.graph.output_node().args[0], copies.__getitem__)
+    results: Any = map_arg(body.graph.output_node().args[0], copies.__getitem__)
     for item in list(call.users):
         item.replace_all_uses_with(results[item.args[1]])
         graph.erase_node(item)

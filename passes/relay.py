@@ -14,7 +14,7 @@ def relay_sources(graph: Graph) -> None:
     last: dict[Node, tuple[Node, int]] = {}
 
     def alias(source: Node) -> Node:
-        return item(*last[source]) if source in last else source
+        return item(*last[source], like=source) if source in last else source
 
     for node in list(graph.nodes):
         if switches_gradients(node):

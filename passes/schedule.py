@@ -147,7 +147,9 @@ def _emit(groups: list[_Group], recompute: bool, checkpointed: bool) -> None:
     for group in groups:
         for source in (source for source in group.far if source not in common):
             differs = value_of(source).dtype != dtype
-            common[source] = _step(group.reads[0], torch.Tensor.to, source, dtype) if differs else source
+            common[source] = (
+                _step(group.reads[0], torch.ops.aten.to.dtype, source, dtype) if differs else source
+            )
     for sources, served, rows in windows:
         start, sources = served[-1].end - rows, [common[source] for source in sources]
         settings = dict(first=start + padding, reads=rows, eps=first.kwargs["eps"])

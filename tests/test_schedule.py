@@ -77,7 +77,16 @@ def without_gradient(value):
     return value.cos()
 
 
+@torch.library.custom_op("attnres_tests::add", mutates_args=())
+def not_an_add(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    return left - right
+
+
+not_an_add.register_fake(lambda left, right: left - right)
+not_an_add.register_autograd(lambda ctx, gradient: (gradient, -gradient))
+
 ODDITIES = {
+    "a user's op named add": dict(change=lambda index, sources: [*sources, not_an_add(*sources[:2])]),
     "reversed sources": dict(change=lambda index, sources: sources[::-1]),
     "a source twice": dict(change=lambda index, sources: [*sources, sources[0], sources[-1]]),
     "a sliding window": dict(change=lambda index, sources: [sources[0], *sources[1:][-2:]]),

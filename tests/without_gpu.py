@@ -15,7 +15,6 @@ import torch
 import triton
 import triton.language as tl
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor import compile_fx, config
 from torch._inductor.debug import DebugContext
 from torch._inductor.decomposition import select_decomp_table
@@ -231,7 +230,7 @@ def _run_on_cpu(code):
     )
     with _pretend_h100():
         exec(code, scope)
-    return lambda *args: scope["call"](list(args))
+    return scope["call"]
 
 
 class CudaOutput:
@@ -245,12 +244,13 @@ class CudaOutput:
             def compile_graph(graph, _):
                 self.codes.append(code := _cuda_code(graph, is_backward, is_inference))
 
-                def run(*args):
+                def run(args):
                     call = _run_on_cpu(code)
                     with interpreted():
-                        return call(*args)
+                        return call(args)
 
-                return make_boxed_func(run)
+                run._boxed_call = True
+                return run
 
             return compile_graph
 
