@@ -35,7 +35,8 @@ def _reentrant(run: Callable[..., Any], function: Callable[..., Any], args: Sequ
         return run(function, args)
     snapshots = list(map(copy.copy, live))
     inputs = [*args, *_sources(live, _new_places(live, besides=args))]
-    count, returned = len(args), []
+    count = len(args)
+    returned: list[int | None] = []
     places: list[int] = []
 
     def region(*current: Any) -> tuple[Any, ...]:

@@ -98,7 +98,7 @@ class _Source:
         # Like transformers, prefer the single file when a folder has both.
         if not self.find(*files) and self.find(index):
             files = set(self.json(index)["weight_map"].values())
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for file in files:
             with opened(self.require(file)) as reader:
                 tensors |= {key: reader.get_tensor(key) for key in filter(_RULE_KEY.search, reader.keys())}
