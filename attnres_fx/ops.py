@@ -28,7 +28,7 @@ def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.to(dtype)  # a read of one token is bound by op count
 
 
-def _direction(query: Tensor, gain: Tensor | None, dtype: torch.dtype) -> Tensor:
+def direction_of(query: Tensor, gain: Tensor | None, dtype: torch.dtype) -> Tensor:
     return _cast(query, dtype) if gain is None else _cast(_cast(query, dtype) * gain, dtype)
 
 
@@ -63,7 +63,7 @@ def depth_weights(sources: Sequence[Tensor], query: Tensor, gain: Tensor | None,
     """The softmax over sources, shaped [..., len(sources)], in at least fp32."""
     with without_autocast(query):
         wide = wide_dtype(sources)
-        weights = _weigh(_stack(sources, wide), _direction(query, gain, wide), eps)[0]
+        weights = _weigh(_stack(sources, wide), direction_of(query, gain, wide), eps)[0]
     return weights.view(*sources[0].shape[:-1], len(sources))
 
 
@@ -105,7 +105,7 @@ class _LeanRead(torch.autograd.Function):
 def _read(sources: Sequence[Tensor], query: Tensor, gain: Tensor | None, eps: float, scale: float) -> Tensor:
     dtype = wide_dtype(sources, sources[0].dtype)
     with without_autocast(query):
-        direction = _direction(query, gain, torch.promote_types(dtype, torch.float32))
+        direction = direction_of(query, gain, torch.promote_types(dtype, torch.float32))
         if needs_plain_backward([direction, *sources]):
             mixed = _LeanRead.apply(eps, scale, direction, *sources)
         else:

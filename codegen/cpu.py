@@ -1,44 +1,63 @@
-"""Runs the plans on the CPU: the reads and mixes in C++ that Inductor builds once, the scores as matmuls."""
+"""The ops on the CPU: reads and mixes as loops that Inductor generates, and scores as matmuls."""
 
-import ctypes
-import functools
-import struct
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnres_fx.codegen.launch import Launch, Runner
-from attnres_fx.internals.inductor import load_library
+from attnres_fx.codegen import formulas
+from attnres_fx.codegen.read_plan import ReadSpec
+from attnres_fx.internals.loops import run_compiled, tree_map_only
 from attnres_fx.ops import wide_dtype, without_autocast
 
-_NUMBER, _KINDS = 1, {torch.float32: 2, torch.float64: 3, torch.bfloat16: 4, torch.float16: 5}
-_VALUE = struct.Struct("qQd")  # kind, address and number: `Value` in cpu_kernels.cpp
-_GRAIN = 1 << 15  # elements that are worth a thread
+TILE = 16  # tokens whose rows stay in the cache while their columns are summed
+LEAST_COMPILED = 1 << 15  # a stream of fewer elements is not worth seconds of compiling
 
 
-@functools.cache
-def _library() -> ctypes.CDLL:
-    source = Path(__file__).with_name("cpu_kernels.cpp").read_text()
-    return load_library(f"// Built for {torch.backends.cpu.get_cpu_capability()}.\n{source}")
+def _run(formula: Callable[..., Any], stream: Tensor, rows: Any, *vectors: Any, **settings: Any) -> Any:
+    """`rows` holds the tensors that have the stream's tokens."""
+    tokens = stream.shape[:-1].numel()
+    tile = TILE if tokens % TILE == 0 else 1
+    rows = tree_map_only(Tensor, lambda tensor: tensor.contiguous().view(tokens // tile, tile, -1), rows)
+    if stream.numel() < LEAST_COMPILED:
+        return formula(*rows, *vectors, **settings)
+    return run_compiled(formula, (*rows, *vectors), settings)
 
 
-class CpuRunner(Runner):
-    def launch(self, launch: Launch) -> None:
-        named = {**launch.settings, **launch.arguments, "programs": launch.programs}
-        tensors = {name: value for name, value in named.items() if isinstance(value, Tensor)}
-        numbers = {name: value for name, value in named.items() if isinstance(value, int | float)}
-        values = [_VALUE.pack(_KINDS[tensor.dtype], tensor.data_ptr(), 0) for tensor in tensors.values()]
-        values += [_VALUE.pack(_NUMBER, 0, number) for number in numbers.values()]
-        is_double = any(tensor.dtype == torch.float64 for tensor in tensors.values())
-        threads = min(self.processors, 1 + next(iter(tensors.values())).numel() // _GRAIN)
-        kernel = getattr(_library(), launch.name)
-        kernel(" ".join([*tensors, *numbers]).encode(), b"".join(values), is_double, threads)
+def _shaped(results: Any, like: Any) -> Any:
+    return tree_map_only(Tensor, lambda result: result.view(like.shape), results)
 
-    @property
-    def processors(self) -> int:
-        return torch.get_num_threads()
+
+def read_forward(sources: list[Tensor], addends: list[Tensor], far: Any, far_lse: Any, *others: Any) -> Any:
+    stream, vectors, keep_stats, spec = [*sources, *addends][0], others[:4], others[4], ReadSpec(*others[5:])
+    rows = sources, addends, far, far_lse
+    *results, stats = _run(formulas.read_forward, stream, rows, vectors, spec=spec, keep_stats=keep_stats)
+    return *_shaped(results, stream), stats.flatten(0, 1) if keep_stats else None
+
+
+def read_backward(sources: list[Tensor], far: Any, far_lse: Any, *others: Any) -> Any:
+    vectors, rows, narrow, spec = (
+        others[:4],
+        (sources, far, far_lse, *others[4:8]),
+        others[8],
+        ReadSpec(*others[9:]),
+    )
+    results = _run(formulas.read_backward, sources[0], rows, vectors, spec=spec, narrow=narrow)
+    d_vectors = [
+        None if tiles is None else tiles.sum(0).to(vector.dtype)
+        for tiles, vector in zip(results[4:], vectors, strict=True)
+    ]
+    return *_shaped(results[:3], sources[0]), _shaped(results[3], far_lse), *d_vectors
+
+
+def mix_forward(sources: list[Tensor], weights: Tensor) -> list[Tensor]:
+    return _shaped(_run(formulas.mix_forward, sources[0], (sources, weights)), sources[0])
+
+
+def mix_backward(sources: list[Tensor], weights: Tensor, *gradients: Any) -> tuple[list[Tensor], Tensor]:
+    d_sources, d_weights = _run(formulas.mix_backward, sources[0], (sources, weights, *gradients))
+    return _shaped(d_sources, sources[0]), _shaped(d_weights, weights)
 
 
 def score_forward(sources: Sequence[Tensor], terms: Sequence[Tensor], eps: float) -> tuple[Tensor, Tensor]:

@@ -30,11 +30,11 @@ def run_plan(runner: Callable[[torch.device], Runner], plan: Callable[..., Any],
     return plan(runner(stream.device), *dense)
 
 
-def _define(plan: Callable[..., Any], schema: str, on_cpu: Callable[..., Any] | None = None) -> Any:
+def _define(plan: Callable[..., Any], schema: str) -> Any:
     name = plan.__name__
     _LIBRARY.define(name + schema, tags=torch.Tag.flexible_layout)
     _LIBRARY.impl(name, functools.partial(run_plan, TritonRunner, plan), "CUDA")
-    _LIBRARY.impl(name, on_cpu or functools.partial(run_plan, cpu.CpuRunner, plan), "CPU")
+    _LIBRARY.impl(name, getattr(cpu, name), "CPU")
     torch.library.register_fake(f"attnres::{name}", functools.partial(run_plan, Runner, plan), lib=_LIBRARY)
     op = getattr(torch.ops.attnres, name).default
     PLANS[op] = plan
@@ -60,11 +60,9 @@ mix_backward = _define(
 score_forward = _define(
     score_plan.score_forward,
     "(Tensor[] sources, Tensor[] terms, float eps) -> (Tensor, Tensor)",
-    cpu.score_forward,
 )
 score_backward = _define(
     score_plan.score_backward,
     "(Tensor[] sources, Tensor directions, Tensor d_dots, Tensor shrinks, Tensor[] d_later)"
     " -> (Tensor[], Tensor)",
-    cpu.score_backward,
 )

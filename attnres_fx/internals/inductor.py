@@ -1,7 +1,6 @@
 """Inductor's entry point and caches, and what the passes must know of Dynamo's graphs and the partitioner."""
 
 import contextlib
-import ctypes
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
@@ -41,16 +40,6 @@ def load_module(source: str) -> ModuleType:
     from torch._inductor.codecache import PyCodeCache
 
     return PyCodeCache.load(source)
-
-
-def load_library(source: str) -> ctypes.CDLL:
-    """Build C++ with Inductor's compiler and flags, into its cache."""
-    from torch._inductor.codecache import CppCodeCache
-    from torch._inductor.cpp_builder import is_gcc
-
-    # Inductor vectorises its own loops, so it tells GCC not to.
-    flags = ("-ftree-loop-vectorize", "-ffp-contract=fast") if is_gcc() else ()
-    return CppCodeCache.load_async(source, extra_flags=flags)()
 
 
 def has_triton() -> bool:
