@@ -26,7 +26,8 @@ def _run(formula: Callable[..., Any], stream: Tensor, rows: Any, *vectors: Any, 
 
 
 def _shaped(results: Any, like: Any) -> Any:
-    return tree_map_only(Tensor, lambda result: result.view(like.shape), results)
+    """Autograd would not let the model change a view in place."""
+    return tree_map_only(Tensor, lambda result: result.resize_(like.shape), results)
 
 
 def read_forward(sources: list[Tensor], addends: list[Tensor], far: Any, far_lse: Any, *others: Any) -> Any:
