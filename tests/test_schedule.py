@@ -283,6 +283,16 @@ def test_traffic_per_write(writes, block, training, vectors):
     assert 4 < moved / (writes * 16_384 * 2048 * 2) < vectors
 
 
+def test_an_observer_can_list_the_launches():
+    def observer(stage, module):
+        found[stage] = [launch.template for launch in launches_of(module)]
+
+    found = {}
+    check(Chain(writes=1), then="aot_eager", schedule="direct", observer=observer)
+    assert found["captured"] == []
+    assert found["relayed"] == ["read_forward", "read_backward", "sum_shares"]
+
+
 def test_decoding_launches_one_kernel_a_write():
     assert [launch.name for launch in launches(16, 2, 64, False)] == ["attnres_read_forward"] * 16
 

@@ -57,7 +57,7 @@ def is_plain_fake(value: object) -> bool:
 def fake_inputs(module: GraphModule) -> Iterator[list[Any]]:
     """Fresh fake inputs for a graph from Dynamo, under their fake mode."""
     values = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
-    with torch._guards.detect_fake_mode(values):  # type: ignore[union-attr]
+    with next(value.fake_mode for value in values if is_plain_fake(value)):
         yield [
             value.detach().requires_grad_(value.requires_grad) if isinstance(value, torch.Tensor) else value
             for value in values
