@@ -41,7 +41,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    """These import torch.distributed or matplotlib, so they load on first use."""
-    if name in ("diagnostics", "pipeline", "profiling"):
+    """The pipeline imports torch.distributed, so it loads on first use."""
+    if name == "pipeline":
         return importlib.import_module(f"attnres_fx.{name}")
     raise AttributeError(f"module 'attnres_fx' has no attribute {name!r}")

@@ -98,7 +98,7 @@ def survey(model_type: str) -> tuple[str, str]:
             torch.nn.init.normal_(query)
         moved = not torch.equal(logits(model, ids), before) or not before.any()
     except attnres_fx.AttnResError as error:
-        cause = re.search(r"refused, as (.*?)[:,]|has (no residual chain)", str(error))
+        cause = re.search(r"refused, as (.*?)[:,]|(no residual chain|did not run as planned)", str(error))
         return "refused", cause[1] or cause[2] if cause else str(error)
     except Exception as error:
         return "crashed", repr(error)

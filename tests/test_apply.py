@@ -7,6 +7,7 @@ from torch import nn
 import attnres_fx
 from attnres_fx import errors
 from attnres_fx.applied import named_rules
+from attnres_fx.trace import weightless
 from tests import reference
 from tests.models import (
     WIDTH,
@@ -203,9 +204,11 @@ def test_chains_are_picked_by_number_or_path(chains, reads):
     torch.testing.assert_close(model(**inputs).logits, before, atol=1e-4, rtol=1e-4)
 
 
-def test_a_meta_model_is_rewritten_without_weights():
+@pytest.mark.parametrize("name", ["llama", "ctrl", "mixtral", "mixtral_eager_experts"])
+def test_a_meta_model_is_rewritten_without_weights(name, monkeypatch):
+    monkeypatch.setattr(weightless, "_SMALL", 50)  # so that these tiny weights count as large
     with torch.device("meta"):
-        model, _ = ZOO["llama"].factory(True)
+        model, _ = ZOO[name].factory(True)
     attnres_fx.apply(model)
     assert all(weight.is_meta for weight in model.parameters()) and len(attnres_fx.queries(model)) == 6
     model.to_empty(device="cpu")

@@ -126,6 +126,8 @@ class Rule(Stamped):
 def _with_token_shape(update: Tensor, held: Tensor) -> Tensor:
     """Models may reshape the stream between writes; the state keeps the embedding's token dimensions."""
     tokens = held.shape[:-1]
+    if held.numel() == 0 and held.shape[: update.dim() - 1] == update.shape[:-1]:
+        return update
     while tokens and tokens.numel() != update.shape[:-1].numel():
         tokens = tokens[:-1]
     return update if tokens == update.shape[:-1] else update.reshape(*tokens, update.shape[-1])

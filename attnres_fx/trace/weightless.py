@@ -26,9 +26,15 @@ class Weightless(TorchFunctionMode):
         args, kwargs = _map((args, kwargs or {}), _off_meta)
         tensors: list[Tensor] = []
         _map((args, kwargs), lambda value: tensors.append(value) if isinstance(value, Tensor) else None)
+        if function_name(func) == "to" and tensors[0].is_meta:  # a large weight stays where it is
+            return args[0].to(func(torch.empty(0, dtype=args[0].dtype), *args[1:], **kwargs).dtype)
         if len({tensor.is_meta for tensor in tensors}) < 2:
             return func(*args, **kwargs)
         args, kwargs = _map((args, kwargs), _on_meta)
+        if "grouped_mm" in function_name(func):  # its meta kernel takes only the dtype that a GPU's does
+            return _filled(func(*(matrix.bfloat16() for matrix in args[:2]), *args[2:], **kwargs)).to(
+                args[0].dtype
+            )
         result = func(*args, **kwargs)
         if function_name(func) == "getitem" and tensors[0].is_meta and result.numel() > _SMALL * 16:
             return result  # one expert's weights, say
@@ -50,7 +56,8 @@ def _off_meta(value: Any) -> Any:
 
 
 def _on_meta(value: Any) -> Any:
-    return value.to("meta") if isinstance(value, Tensor) else value
+    """A scalar mixes with any device, and an index needs its value."""
+    return value.to("meta") if isinstance(value, Tensor) and value.dim() else value
 
 
 def _filled(value: Any) -> Any:
