@@ -32,7 +32,7 @@ def check_rewritable(model: nn.Module) -> None:
         raise OptionError(f"The model is a {type(model).__name__}. Pass an instance of torch.nn.Module.")
     if named_rules(model):
         raise AlreadyAppliedError(
-            f"{type(model).__name__} is rewritten already. For other options, rewrite a fresh copy of the model."
+            f"{type(model).__name__} is rewritten already. For other options, rewrite a fresh copy."
         )
 
 

@@ -25,6 +25,6 @@ def refusal(module: GraphModule, inputs: Sequence[Any]) -> NotAppliedError | Non
     if not plain or Kind.NATIVE in kinds or belongs_to_rewritten_model([*inputs, *module.parameters()]):
         return None
     return NotAppliedError(
-        f"The model has ordinary residuals, in {location_of(plain[0].links[0].add)}, and a backend cannot add "
-        "parameters. Before torch.compile, add the line: attnres_fx.apply(model)"
+        f"The model has ordinary residuals, in {location_of(plain[0].links[0].add)}, and a backend cannot "
+        "add parameters. Before torch.compile, add the line: attnres_fx.apply(model)"
     )

@@ -88,7 +88,7 @@ def build_report(name: str, plans: list[ChainPlan], options: Options) -> Report:
     refusal = first_refusal(plans, name)
     rule = options.rule if isinstance(options.rule, str) else options.rule.__name__
     return Report(
-        name, rule, options.mix, refusal and str(refusal), [_chain(plan, options) for plan in plans]
+        name, rule, options.mix, str(refusal) if refusal else None, [_chain(plan, options) for plan in plans]
     )
 
 
@@ -115,7 +115,7 @@ def _chain(plan: ChainPlan, options: Options) -> ChainReport:
         block_size=plan.sites[0].block_size,
         parameters=sum(parameter.numel() for rule in rules for parameter in rule.parameters()),
         selected=plan.selected,
-        refusal=plan.refusal and str(plan.refusal),
+        refusal=str(plan.refusal) if plan.refusal else None,
         keeps_function=rule.keeps_function and options.mix == "sum" and chain.obstacle is None,
         writes=writes,
     )

@@ -70,7 +70,8 @@ def read_forward(
         normed = normed if weight is None else normed * (weight.to(wide) + spec.weight_offset)
         normed = (normed if bias is None else normed + bias).to(spec.normed)
     columns = [lse, norm_rstd, mean, *(column for pair in zip(rstds, scores, strict=True) for column in pair)]
-    return summed, spec.raw and mixed.to(spec.raw), normed, torch.cat(columns, -1) if keep_stats else None
+    raw = mixed.to(spec.raw) if spec.raw else None
+    return summed, raw, normed, torch.cat(columns, -1) if keep_stats else None
 
 
 def read_backward(

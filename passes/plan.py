@@ -42,8 +42,8 @@ def first_refusal(plans: list[ChainPlan], name: str) -> AttnResError | None:
     if not plans:
         return ChainError(
             f"{name} has no residual chain: no stream is written twice as x = x + f(x). Pass a Transformer "
-            "with a single summed stream, and example inputs that run its layers. A model that spells AttnRes "
-            'by hand needs no rewrite: compile it with backend="attnres".'
+            "with a single summed stream, and example inputs that run its layers. A model that spells "
+            'AttnRes by hand needs no rewrite: compile it with backend="attnres".'
         )
     for plan in plans:
         if plan.selected and plan.refusal is not None:
@@ -72,7 +72,7 @@ def _refusal(chain: Chain, sites: list[Site], options: Options) -> AttnResError 
 
 
 def common_path(paths: list[str]) -> str:
-    return ".".join(os.path.commonprefix([path.split(".") for path in paths]))
+    return ".".join(os.path.commonprefix([path.split(".") for path in paths]))  # noqa: RUF071
 
 
 def _select(paths: list[str], options: Options) -> set[int]:

@@ -52,10 +52,8 @@ def _replace(write: Write, rule: str, state: Any) -> Node:
 
 
 def _update(link: Link) -> Proxy:
-    tracer = GraphAppendingTracer(link.add.graph)
-    args, kwargs = (
-        map_arg(values, lambda node: Proxy(node, tracer)) for values in (link.add.args, link.add.kwargs)
-    )
+    proxy: Any = GraphAppendingTracer(link.add.graph).proxy
+    args, kwargs = map_arg((link.add.args, link.add.kwargs), proxy)
     return stream_ops.update_of(op_name(link.add), args, kwargs, link.position)
 
 

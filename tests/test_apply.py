@@ -137,8 +137,9 @@ def _assert_refused(model, error, match, *inputs, **options):
     "options",
     [
         {"blocks": 0}, {"blocks": 2.0}, {"blocks": True}, {"block_size": -1}, {"blocks": 2, "block_size": 2},
-        {"mix": "max"}, {"eps": 0}, {"eps": math.nan}, {"eps": "1e-6"}, {"post_norm": "yes"}, {"rule": "dense"},
-        {"rule": nn.Linear}, {"chains": []}, {"chains": [3]}, {"chains": "decoder"}, {"example_inputs": "text"},
+        {"mix": "max"}, {"eps": 0}, {"eps": math.nan}, {"eps": "1e-6"}, {"post_norm": "yes"},
+        {"rule": "dense"}, {"rule": nn.Linear}, {"chains": []}, {"chains": [3]}, {"chains": "decoder"},
+        {"example_inputs": "text"},
     ],
     ids=str,
 )  # fmt: skip

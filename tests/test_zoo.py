@@ -29,7 +29,8 @@ REASONS = {
 }
 # What each add on the stream is, in turn: a write, a part of the next write, or the input of a branch.
 ADDS = {"cohere": "pw", "longcat_flash": "wwwpw", "zamba2": "wbww"}
-FIRST_LAYER = re.compile(r"(^|\.)(layers|layer|blocks|block|h)\.0$")
+# T5's sublayers (block.0.layer.0) and Swin's stages (which have blocks) start no chain.
+FIRST_LAYER = re.compile(r"(^|\.)(layers|(?<!\d\.)layer|blocks|block|h)\.0$")
 
 
 class HandRewrite(TorchFunctionMode):
@@ -39,12 +40,9 @@ class HandRewrite(TorchFunctionMode):
         super().__init__()
         self.rewritten, self.adds, self.chains = rewritten, itertools.cycle(adds), itertools.count()
         self.stream, self.parts = None, 0
-        firsts = [path for path, _ in plain.named_modules() if FIRST_LAYER.search(path)]
-        for path in firsts:
-            nested = [other for other in firsts if other.startswith(f"{path}.")]
-            is_stage = nested and nested[0].endswith("blocks.0")
-            if not is_stage and not path.endswith(".layer.0") or re.search(r"[a-z]\.layer\.0$", path):
-                plain.get_submodule(path).register_forward_pre_hook(self.start, with_kwargs=True)
+        for path, module in plain.named_modules():
+            if FIRST_LAYER.search(path) and not hasattr(module, "blocks"):
+                module.register_forward_pre_hook(self.start, with_kwargs=True)
 
     def start(self, module, args, kwargs):
         self.stream = args[0] if args else kwargs["hidden_states"]

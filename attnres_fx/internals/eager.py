@@ -49,7 +49,7 @@ def require_equal(tensor: Tensor, expected: Tensor, message: str) -> None:
 
 
 def in_compiled_graph() -> bool:
-    """Whether a graph made the current call. A mode sees its ops again, having seen them while it was traced."""
+    """Whether a graph made the current call. A mode has seen such ops once already, in tracing."""
     if torch.compiler.is_dynamo_compiling():
         return False
     frame: FrameType | None = sys._getframe(1)

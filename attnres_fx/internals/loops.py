@@ -1,4 +1,4 @@
-"""Compile a function of tensors with Inductor from inside a running op, where Dynamo's guards cost too much."""
+"""Compile a function of tensors with Inductor alone, from inside a running op."""
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -12,16 +12,17 @@ _compiled: dict[Any, Callable[..., Any]] = {}
 
 
 def run_compiled(function: Callable[..., Any], arguments: Any, settings: Mapping[str, Any]) -> Any:
-    """`arguments` nests tensors and None. All but vectors share a first dimension, which may be of any length."""
+    """`arguments` nests tensors and None. All but vectors share a first dimension, of any length."""
     leaves, tree = tree_flatten(arguments)
     kinds = [
         leaf if leaf is None else (leaf.dtype, leaf.dim() > 1, leaf.shape[leaf.dim() > 1 :])
         for leaf in leaves
     ]
-    key = (function, tree, torch.get_num_threads(), *settings.items(), *kinds)
+    threads = torch.get_num_threads()
+    key = (function, tree, threads, *settings.items(), *kinds)
     if key not in _compiled:
         with ThreadPoolExecutor(1) as fresh:  # free of the caller's modes, autocast and dispatch keys
-            _compiled[key] = fresh.submit(_compile, function, tree, kinds, settings, key[2]).result()
+            _compiled[key] = fresh.submit(_compile, function, tree, kinds, settings, threads).result()
     return _compiled[key](*[leaf.contiguous() for leaf in leaves if leaf is not None])
 
 

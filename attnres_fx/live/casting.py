@@ -50,7 +50,8 @@ def cast(model: nn.Module, trace: Trace, chain: Chain, siblings: list[Chain]) ->
     steps, forms = _steps(chain, owner)
     host = {node: next((call for call in node.meta["calls"] if call in layers), owner) for node in steps}
     hosts = [host[write[-1].add] for write in chain.writes]
-    visits, own_steps = [], []
+    visits: list[Visit] = []
+    own_steps: list[Step] = []
     for call, nodes in groupby(steps, host.__getitem__):
         played = tuple(steps[node] for node in nodes)
         if call is owner:

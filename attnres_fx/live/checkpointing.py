@@ -84,7 +84,7 @@ def _checkpointed(trackers: list[Tracker]) -> Iterator[list[Tracker]]:
 
 @contextlib.contextmanager
 def _resumed(snapshots: list[Tracker], swaps: dict[int, Tensor]) -> Iterator[list[Tracker]]:
-    """Copies of the trackers as they were, holding the recomputation's tensors in place of the first pass's."""
+    """Copies of the trackers as they were, holding the recomputation's tensors."""
     trackers = list(map(copy.copy, snapshots))
     with contextlib.ExitStack() as stack:
         for tracker in trackers:

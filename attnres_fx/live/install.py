@@ -106,7 +106,7 @@ def _rehearse(model: nn.Module, inputs: Inputs) -> None:
     except Exception as error:
         raise ChainError(
             f"{type(model).__name__} did not run as planned once rewritten, and is left as it was. "
-            f"Its layers must run through their class's forward, the same way each time. The error was: {error}"
+            f"Its layers must run through their class's forward, the same way each time. It raised: {error}"
         ) from error
 
 

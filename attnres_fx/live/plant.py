@@ -62,7 +62,7 @@ def _subclass(base: type[nn.Module], methods: frozenset[str]) -> type[nn.Module]
     return types.new_class(base.__name__, (base,), exec_body=lambda namespace: namespace.update(members))
 
 
-def _blank(base: type[nn.Module], methods: frozenset[str], layers: int) -> nn.Module:
+def _blank(base: type, methods: frozenset[str], layers: int) -> nn.Module:
     _prepare(layers)
     return object.__new__(_subclass(base, methods))
 

@@ -209,9 +209,7 @@ class Tracker(TorchFunctionMode):
 
     def _check_steps(self, expected: int) -> None:
         if self.cursor != expected:
-            self._refuse(
-                f"{type(self.host).__name__} made {self.cursor} adds on the stream where {expected} are planned"
-            )
+            self._refuse(f"{type(self.host).__name__} made {self.cursor} adds on the stream, not {expected}")
 
     def _check_skipped(self, count: int) -> None:
         """The first layers may be dropped in training. They may not have run unseen."""

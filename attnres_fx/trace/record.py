@@ -79,7 +79,8 @@ def stand_in(tensor: Tensor) -> Tensor:
 
 def own_methods(module: nn.Module) -> list[str]:
     """`forward`, and the other plain methods that the module's class adds to torch's."""
-    return _own_methods(type(module))
+    cls: type = type(module)
+    return _own_methods(cls)
 
 
 @functools.cache
@@ -111,7 +112,7 @@ class _Recorder(TorchFunctionMode):
 
         @functools.wraps(function)
         def watched(*args: Any, **kwargs: Any) -> Any:
-            arguments = {
+            arguments: dict[Any, Node] = {
                 key: self._nodes[value]
                 for key, value in (*enumerate(args), *kwargs.items())
                 if isinstance(value, Tensor) and value in self._nodes
@@ -177,5 +178,7 @@ def _source_line() -> str:
     return f'File "{frame.f_code.co_filename}", line {frame.f_lineno}'
 
 
-_PLUMBING = ("attnres_fx.", "torch.overrides", "torch._", "torch.functional", "torch.nn.functional")
-_PLUMBING += tuple(f"torch.nn.modules.{name}" for name in ("module", "normalization", "dropout", "conv"))
+_PLUMBING = (
+    *("attnres_fx.", "torch.overrides", "torch._", "torch.functional", "torch.nn.functional"),
+    *(f"torch.nn.modules.{name}" for name in ("module", "normalization", "dropout", "conv")),
+)
