@@ -78,6 +78,7 @@ def main() -> None:
 
     if first < args.steps:
         dcp.save(snapshot(args.steps), checkpoint_id=args.out / f"step-{args.steps:08}")
+    dist.barrier()  # gloo can abort an exit that comes right after a collective on tensors
     dist.destroy_process_group()
 
 

@@ -297,6 +297,7 @@ def main(folder, rank, ranks, *prefixes):
             except (Exception, pytest.fail.Exception, dcp.CheckpointException):
                 failures[name] = traceback.format_exc()
             Path(folder, f"{rank}.json").write_text(json.dumps(failures))
+    dist.barrier()  # gloo can abort an exit that comes right after a collective on tensors
     dist.destroy_process_group()
 
 
