@@ -81,6 +81,9 @@ def _trim(flow: Dataflow, links: dict[Node, Link], path: list[Link]) -> list[Lin
     if not branches:
         return []
     start, stop = branches[0], branches[-1] + 1
+    first_read = flow.order[path[start].branch_input or path[start].add]
+    while start and flow.order[path[start - 1].add] > first_read:
+        start -= 1
     while stop < len(path) and _finishes_write(flow, links, path[stop - 1], path[stop]):
         stop += 1
     return path[start:stop]

@@ -32,22 +32,43 @@ class Link:
 def find_links(flow: Dataflow) -> dict[Node, Link]:
     links: dict[Node, Link] = {}
     for node in flow.order:
-        if (name := op_name(node)) in stream_ops.ADDS:
-            positions = stream_ops.skip_positions(name, *values_of(node))
-            options = [link for position in positions if (link := _link(flow, links, node, position))]
-            if options:
-                links[node] = max(options, key=lambda link: _merit(flow, link, options))
+        options = [link for position in _positions(node) if (link := _link(flow, links, node, position))]
+        if not options:
+            continue
+        link = max(options, key=lambda link: _merit(flow, links, link, options))
+        if (first := _opening_add(flow, link)) is not None and link.source not in links:
+            links[first.add] = first
+            link = replace(link, source=first.add, on_stream=(), plain_since=link.source, plain_adds=2)
+        links[node] = link
     return links
 
 
-def _merit(flow: Dataflow, link: Link, options: list[Link]) -> tuple[bool, bool, int, bool]:
-    # In `x + earlier_x` the later value is the stream, though it is the one computed from the other.
-    one_stream = len({option.plain_since for option in options}) == 1
+def _positions(node: Node) -> list[int]:
+    name = op_name(node)
+    return stream_ops.skip_positions(name, *values_of(node)) if name in stream_ops.ADDS else []
+
+
+def _opening_add(flow: Dataflow, link: Link) -> Link | None:
+    """In `(embedding + bias) + f(embedding)`, only the second add shows that the first is on the stream."""
+    if len(link.on_stream) != 1:
+        return None
+    (add,) = link.on_stream
+    positions = [
+        position for position in _positions(add) if flow.origin(operand(add, position)) is link.source
+    ]
+    return Link(add, positions[0], link.source, (), None, link.source, 1) if positions else None
+
+
+def _merit(
+    flow: Dataflow, links: dict[Node, Link], link: Link, options: list[Link]
+) -> tuple[bool, bool, int, bool]:
+    # In `x + scale * earlier_x` the later value is the stream, though it is the one computed from the other.
+    one_stream = len({links[o.source].plain_since if o.source in links else o.source for o in options}) == 1
     read_here = link.branch_input is not None and flow.order[link.branch_input] >= flow.order[link.source]
-    if read_here and link.branch_input and len(options) > 1:  # in `(x + f) + f`, nothing is computed from f
-        read_here = any(
-            op_name(node) not in stream_ops.ADDS for node in flow.between(link.branch_input, link.add)
-        )
+    if read_here and link.branch_input and len(options) > 1:
+        # A term that is added again, such as a position code, is upstream of the stream but feeds no sublayer.
+        readers = [node for node in flow.readers(link.branch_input) if op_name(node) not in stream_ops.ADDS]
+        read_here = any(flow.depends([link.add], reader) for reader in readers)
     return one_stream or read_here, not link.on_stream, link.plain_adds, link.branch_input is not None
 
 
@@ -58,7 +79,11 @@ def _link(flow: Dataflow, links: dict[Node, Link], add: Node, position: int) -> 
     for value, path in _upstream(flow, links, skip):
         previous = links.get(value)
         # The MLP of `(x + attn) + mlp` is computed from the stream as it was one add earlier.
-        candidates = (entry and entry.branch_input, value, previous and previous.branch_input)
+        candidates = (
+            entry and entry.branch_input,
+            value,
+            previous and (previous.branch_input or previous.source),
+        )
         branch_input = next((read for read in candidates if read and flow.depends(terms, read)), None)
         link = Link(add, position, value, path, branch_input, flow.origin(skip), 1)
         if previous and not path:

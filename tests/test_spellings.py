@@ -76,6 +76,7 @@ SPELLINGS = {
     "minus": lambda x, f: x - (-f(x)),
     "addcmul": lambda x, f: torch.addcmul(x, f(x), torch.ones(WIDTH, dtype=x.dtype)),
     "builtin sum": lambda x, f: sum([x, f(x)]),
+    "bias first": lambda x, f: (x + torch.ones(WIDTH)) + (f(x) - 1),
     "unit weight": lambda x, f: 1.0 * x + f(x),
     "copies": lambda x, f: (x.clone() + f(x)).contiguous().to(x.dtype),
     "overflow clamp": lambda x, f: (x + f(x)).clamp(-64504, 64504),
@@ -138,6 +139,17 @@ class HelperMethod(Trunk):
         return self.norm(self.features(self.embed(ids)))
 
 
+class EditsAtBothEnds(Trunk):
+    def forward(self, ids):
+        x = self.embed(ids).neg()
+        x.neg_()
+        for layer in self.layers:
+            x = layer(x)
+        x.mul_(2)
+        x += torch.zeros(WIDTH)
+        return self.norm(x / 2)
+
+
 class Add(nn.Module):
     def forward(self, left, right):
         return left + right
@@ -179,7 +191,14 @@ class PairLoop(Trunk):
     [
         *(
             (Block, trunk)
-            for trunk in (RootLoop, HalfInTheLoop, CastsBetweenLayers, HelperMethod, SharedAdder)
+            for trunk in (
+                RootLoop,
+                HalfInTheLoop,
+                CastsBetweenLayers,
+                HelperMethod,
+                SharedAdder,
+                EditsAtBothEnds,
+            )
         ),
         (DelayedAdd, PairLoop),
     ],
@@ -277,20 +296,46 @@ def test_a_model_with_no_submodules():
 
 
 class LongSkips(Trunk):
+    scale = staticmethod(torch.clone)
+
     def forward(self, ids):
         first = self.layers[0](self.embed(ids))
-        return self.norm(self.layers[2](self.layers[1](first) + first))
+        return self.norm(self.layers[2](self.layers[1](first) + self.scale(first)))
 
 
-def test_a_long_skip_is_part_of_a_write():
+@pytest.mark.parametrize("scale", [torch.clone, torch.neg])
+def test_a_long_skip_is_part_of_a_write(scale, monkeypatch):
+    monkeypatch.setattr(LongSkips, "scale", staticmethod(scale))
+
     def expected(twin, ids):
         depth = depth_of(twin, x := twin.trunk.embed(ids))
         one, two, three = twin.trunk.layers
         first = depth(one.feed(depth(one.attend(x))))
-        x = depth(two.feed(depth(two.attend(first))) + first)
+        x = depth(two.feed(depth(two.attend(first))) + scale(first))
         return twin.head(twin.trunk.norm(depth(three.feed(depth(three.attend(x))))))
 
     assert_computes_attnres(rewritten(trunk=LongSkips), expected=expected)
+
+
+class PositionsAtEachLayer(Trunk):
+    def forward(self, ids):
+        x = self.embed(ids)
+        positions = torch.linspace(0, 1, x.numel(), dtype=x.dtype).view(x.shape)
+        for layer in self.layers:
+            x = layer(x + positions)
+        return self.norm(x)
+
+
+def test_a_term_added_between_layers_joins_the_write_before_it():
+    def expected(twin, ids):
+        x = twin.trunk.embed(ids)
+        positions = torch.linspace(0, 1, x.numel(), dtype=x.dtype).view(x.shape)
+        depth = depth_of(twin, x := x + positions)
+        for layer, added in zip(twin.trunk.layers, (positions, positions, 0), strict=True):
+            x = depth(layer.feed(depth(layer.attend(x))) + added)
+        return twin.head(twin.trunk.norm(x))
+
+    assert_computes_attnres(rewritten(trunk=PositionsAtEachLayer), expected=expected)
 
 
 class Dropping(Trunk):
@@ -344,6 +389,7 @@ REFUSED = {
     "edited.*`clamp`": lambda x, f: (x + f(x)).clamp(-1, 1),
     "edited.*`dropout`": lambda x, f: nn.functional.dropout(x + f(x), 0.1, False),
     "edited.*`detach`": lambda x, f: x.detach() + f(x),
+    "edited.*`transpose`": lambda x, f: (x.transpose(0, 1) + f(x).transpose(0, 1)).transpose(0, 1),
     "edited.*`flip`": lambda x, f: (x + f(x)).flip(1),
     "post-norm.*`layer_norm`": lambda x, f: nn.functional.layer_norm(x + f(x), (WIDTH,)),
 }

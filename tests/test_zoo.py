@@ -85,7 +85,7 @@ def assert_same(actual, expected, tolerance):
 def test_plain_streams_are_rewritten(name):
     model, inputs = ZOO[name].build()
     for weight in model.parameters():
-        if not weight.any():  # a zero head would hide everything before it
+        if weight.abs().max() < 1e-4:  # a zero head or LayerScale would hide the reads
             torch.nn.init.normal_(weight, std=0.02)
     half = next(model.parameters()).itemsize == 2
     tolerance = 0.03 if half else 2e-5

@@ -148,15 +148,18 @@ def _steps(chain: Chain, owner: Call) -> tuple[dict[Node, Step], set[Node]]:
     current = {_start(chain, owner)}
     steps, forms = {}, set(current)
     for node in flow.order:
-        if current.isdisjoint(node.all_input_nodes) or owner not in node.meta["calls"]:
-            continue
         if node in planned:
             steps[node], current = planned[node], {node}
-        else:
+        elif not current.isdisjoint(node.all_input_nodes) and owner in node.meta["calls"]:
             positions = stream_ops.skip_positions(op_name(node), *values_of(node))
             if hits := [position for position in positions if operand(node, position) in current]:
                 steps[node] = Step(hits[0], False)
-            if flow.carrier.get(node) in current or (op_name(node) in follows and _same_shape(node, current)):
+            edited = stream_ops.mutates(op_name(node)) and node.all_input_nodes[0] in current
+            if (
+                edited
+                or flow.carrier.get(node) in current
+                or (op_name(node) in follows and _same_shape(node, current))
+            ):
                 current.add(node)
         if node in current:
             forms.add(node)

@@ -204,7 +204,8 @@ class Tracker(TorchFunctionMode):
         self.forms = [stream]
 
     def _check_unchanged(self, name: str, changed: Any) -> None:
-        if changed is not None and _among(changed, [*self.forms, *self.views, *self.state]):
+        under_way = self.state or self.pending  # the embedding and the chain's output are the model's to edit
+        if under_way and changed is not None and _among(changed, [*self.forms, *self.views, *self.state]):
             self._refuse(f"`{name}` edited the stream in place, which the depth sources cannot follow")
 
     def _check_steps(self, expected: int) -> None:
