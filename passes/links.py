@@ -66,7 +66,7 @@ def _merit(
     one_stream = len({links[o.source].plain_since if o.source in links else o.source for o in options}) == 1
     read_here = link.branch_input is not None and flow.order[link.branch_input] >= flow.order[link.source]
     if read_here and link.branch_input and len(options) > 1:
-        # A term that is added again, such as a position code, is upstream of the stream but feeds no sublayer.
+        # A term added again, such as a position code, is upstream of the stream but feeds no sublayer.
         readers = [node for node in flow.readers(link.branch_input) if op_name(node) not in stream_ops.ADDS]
         read_here = any(flow.depends([link.add], reader) for reader in readers)
     return one_stream or read_here, not link.on_stream, link.plain_adds, link.branch_input is not None
