@@ -62,6 +62,8 @@ SUITES: dict[str, list[Case]] = {
         replace(_CPU_CHAIN, arms=("copies", "plain", "ours", "textbook", "textbook-eager", "ours-eager")),
         *_every_mode(_CPU_LLAMA, 1),
     ],
+    "cpu-full": [replace(_CPU_CHAIN, block_size=1, arms=("copies", "plain", "ours", "textbook"))],
+    "cpu-llama": _every_mode(replace(_CPU_LLAMA, arms=("plain", "ours", "textbook"), cold=True), 1),
     "smoke": [replace(_CPU_CHAIN, writes=3, block_size=2, width=32, tokens=96, arms=("copies", *EAGER_ARMS))],
     "passes": _passes(50, 100, 200, 400),
     "block": [replace(_BLOCK, arms=(*CHAIN_ARMS[:3], "ours-lean", *PEERS))],

@@ -1,5 +1,6 @@
-"""The ops on the CPU: reads and mixes as loops that Inductor generates, and scores as matmuls."""
+"""The ops on the CPU. They run as they stand, or are traced into Inductor's graph and become its loops."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,26 +9,22 @@ from torch import Tensor
 
 from attnres_fx.codegen import formulas
 from attnres_fx.codegen.read_plan import ReadSpec
-from attnres_fx.internals.loops import run_compiled, tree_map_only
+from attnres_fx.internals.inductor import static_size, tree_map_only, unaliased_view
 from attnres_fx.ops import wide_dtype, without_autocast
 
 TILE = 16  # tokens whose rows stay in the cache while their columns are summed
-LEAST_COMPILED = 1 << 15  # a stream of fewer elements is not worth seconds of compiling
 
 
 def _run(formula: Callable[..., Any], stream: Tensor, rows: Any, *vectors: Any, **settings: Any) -> Any:
     """`rows` holds the tensors that have the stream's tokens."""
-    tokens = stream.shape[:-1].numel()
-    tile = TILE if tokens % TILE == 0 else 1
+    tokens = math.prod(stream.shape[:-1])
+    tile = TILE if (static_size(tokens) or 1) % TILE == 0 else 1
     rows = tree_map_only(Tensor, lambda tensor: tensor.contiguous().view(tokens // tile, tile, -1), rows)
-    if stream.numel() < LEAST_COMPILED:
-        return formula(*rows, *vectors, **settings)
-    return run_compiled(formula, (*rows, *vectors), settings)
+    return formula(*rows, *vectors, **settings)
 
 
 def _shaped(results: Any, like: Any) -> Any:
-    """Autograd would not let the model change a view in place."""
-    return tree_map_only(Tensor, lambda result: result.resize_(like.shape), results)
+    return tree_map_only(Tensor, lambda result: unaliased_view(result, like.shape), results)
 
 
 def read_forward(sources: list[Tensor], addends: list[Tensor], far: Any, far_lse: Any, *others: Any) -> Any:

@@ -87,28 +87,36 @@ def read_backward(
     spec: ReadSpec,
     narrow: torch.dtype | None,
 ) -> tuple[Any, ...]:
-    """The parameters' gradients come as one row for each tile: summing whole columns would miss the cache."""
+    """No sum along a row waits for another, so one pass makes them all and a second makes the gradients.
+
+    The parameters' gradients come as one row for each tile: summing whole columns would miss the cache.
+    """
     (query, gain, weight, bias), wide, width = vectors, stats.dtype, sources[0].shape[-1]
     lse, norm_rstd, mean, *columns = stats.split(1, -1)
     rstds, scores = columns[::2], columns[1::2]
     values = [source.to(wide) for source in sources]
     mixed, shares = _mix(_with_far(values, far), _with_far(scores, far_lse), lse)
 
-    d_mixed, d_weight, d_bias = None, None, None
+    # The read's gradient, as rows that each have a factor for the token.
+    terms: list[tuple[Tensor, Tensor | float]] = [] if d_raw is None else [(d_raw.to(wide), 1.0)]
+    d_weight, d_bias = None, None
     if d_normed:
         unit, d_out = (spec.scale * mixed - mean) * norm_rstd, _total(d.to(wide) for d in d_normed)
         d_bias = None if bias is None else d_out.sum(1)
         if weight is not None:
             d_weight = (d_out * unit).sum(1)
             d_out = d_out * (weight.to(wide) + spec.weight_offset)
-        level = d_out.mean(-1, keepdim=True) if spec.centered else 0
-        d_mixed = (d_out - level - unit * (_dot(d_out, unit) / width)) * norm_rstd
-    d_mixed = spec.scale * _total([d_mixed, None if d_raw is None else d_raw.to(wide)])
+        terms += [(d_out, norm_rstd), (unit, _dot(d_out, unit) * norm_rstd / -width)]
+        if spec.centered:
+            terms.append((torch.ones_like(d_out), -d_out.mean(-1, keepdim=True) * norm_rstd))
+    d_mixed = spec.scale * _total(row * factor for row, factor in terms)
 
     direction = direction_of(query, gain, wide)
     d_values, d_scores, d_directions = [], [], []
     for value, share, rstd, score, later in zip(values, shares, rstds, scores, d_later, strict=False):
-        d_scores.append(share * _dot(d_mixed, value - mixed))
+        d_scores.append(
+            spec.scale * share * _total(_dot(row, value - mixed) * factor for row, factor in terms)
+        )
         d_dot = d_scores[-1] * rstd
         d_directions.append(d_dot * value)
         d_values.append(

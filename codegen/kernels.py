@@ -1,7 +1,7 @@
 """The plans as opaque ops, which autograd and the partitioner leave whole."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -24,10 +24,13 @@ def _dense(value: Any) -> Any:
     return value.contiguous() if isinstance(value, Tensor) else value
 
 
+def stream_of(arguments: Sequence[Any]) -> Any:
+    return (arguments[0] or arguments[1])[0]  # a read may have addends and no other source
+
+
 def run_plan(runner: Callable[[torch.device], Runner], plan: Callable[..., Any], *arguments: Any) -> Any:
     dense = [list(map(_dense, value)) if isinstance(value, list) else _dense(value) for value in arguments]
-    stream = (arguments[0] or arguments[1])[0]  # a read may have addends and no other source
-    return plan(runner(stream.device), *dense)
+    return plan(runner(stream_of(arguments).device), *dense)
 
 
 def _define(plan: Callable[..., Any], schema: str) -> Any:

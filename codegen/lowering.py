@@ -1,4 +1,4 @@
-"""Inductor lowerings: each op's plan runs on Inductor's buffers and emits its Triton launches."""
+"""Inductor lowerings. On CUDA an op's plan emits Triton launches; on the CPU its formula becomes loops."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -6,9 +6,12 @@ from typing import Any
 
 import torch
 
-from attnres_fx.codegen.kernels import PLANS
-from attnres_fx.codegen.launch import MANY_TOKENS, Buffer, Launch, Runner, Size
+from attnres_fx.codegen import cpu
+from attnres_fx.codegen.kernels import PLANS, score_backward, score_forward, stream_of
+from attnres_fx.codegen.launch import MANY_TOKENS, Buffer, Launch, Runner, Size, rows_and_width
 from attnres_fx.internals import lowering
+
+LEAST_COMPILED = 1 << 15  # elements in a stream
 
 
 class _InductorRunner(Runner):
@@ -28,14 +31,27 @@ class _InductorRunner(Runner):
         return lowering.ceil_div(size, divisor)
 
     def expected(self, tokens: Size) -> int:
-        return MANY_TOKENS if getattr(tokens, "free_symbols", None) else int(tokens)
+        return _expected(tokens)
+
+
+def _expected(tokens: Size) -> int:
+    return MANY_TOKENS if getattr(tokens, "free_symbols", None) else int(tokens)
 
 
 def _lower(op: Any, plan: Callable[..., Any], *arguments: Any) -> Any:
     device = lowering.device_of(arguments)
-    if device.type != "cuda":
-        return lowering.call(op, arguments)
-    return plan(_InductorRunner(device), *lowering.contiguous(arguments))
+    if device.type == "cuda":
+        return plan(_InductorRunner(device), *lowering.contiguous(arguments))
+    if _needs_loops(op, stream_of(arguments)):
+        return lowering.inline(getattr(cpu, plan.__name__), arguments)
+    return lowering.call(op, arguments)
+
+
+def _needs_loops(op: Any, stream: Buffer) -> bool:
+    """The scores are matmuls already, and a toy's backward pass is not worth the wait for a C++ compiler."""
+    tokens, width = rows_and_width(stream)
+    toy = _expected(tokens) * width < LEAST_COMPILED
+    return op not in (score_forward, score_backward) and not (toy and lowering.is_training())
 
 
 @functools.cache

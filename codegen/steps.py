@@ -167,7 +167,8 @@ def far_softmax(scores: Sequence[Tensor], *, firsts: Sequence[int], reads: int) 
         for batch, first in zip(scores, firsts, strict=True)
     ]
     logits = torch.cat(pieces, -1)
-    lse = logits.logsumexp(-1, keepdim=True)
+    top = logits.detach().amax(-1, keepdim=True)  # `logsumexp` cannot trace a data-dependent token count
+    lse = top + (logits - top).exp().sum(-1, keepdim=True).log()
     return (logits - lse).exp().contiguous(), *_rows(lse.squeeze(-1).T.contiguous())
 
 

@@ -61,7 +61,8 @@ def prices_for(stream: Tensor, schedule: str, recompute: bool) -> Prices:
     # Backward loads a source again, loads its gradient so far and stores the sum.
     # It loads a mix again, and stores and loads the mix's gradient.
     most_reads = MOST_RECOMPUTED_READS if recompute else MOST_READS
-    return Prices(4, 5 + recompute, 3 * launch, resident_sources(width), most_reads)
+    resident = 1 if stream.is_cpu else resident_sources(width)
+    return Prices(4, 5 + recompute, 3 * launch, resident, most_reads)
 
 
 def _expected_tokens(stream: Tensor) -> int:

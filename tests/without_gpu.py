@@ -194,6 +194,8 @@ class _InterpretedKernel:
 
     def __init__(self, name, source, device_str):
         source = re.sub(r"@triton_heuristics.*?(?=@triton.jit)", "", source, flags=re.S)
+        source = re.sub(r"libdevice\.isnan\((\w+)\)", r"(\1 != \1)", source)
+        source = re.sub(r"libdevice\.isinf\((\w+)\)", r"(tl.abs(\1) == float('inf'))", source)
         self.kernel = getattr(load_module(source.replace("libdevice.", "tl.")), name)
         self.is_ours = name.startswith("attnres")
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils.checkpoint import CheckpointPolicy
 
 
@@ -67,6 +68,11 @@ def fake_inputs(module: GraphModule) -> Iterator[list[Any]]:
 def static_size(size: Any) -> int | None:
     """The size, if it is the same for every input. Adds no guard."""
     return size if isinstance(size, int) else size.node.maybe_as_int()
+
+
+def unaliased_view(tensor: torch.Tensor, shape: Sequence[Any]) -> torch.Tensor:
+    """A view that autograd takes for a new tensor, and so lets the model change in place."""
+    return torch.ops.aten._unsafe_view(tensor, shape)
 
 
 def memory_budget() -> float:

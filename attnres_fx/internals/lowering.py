@@ -1,4 +1,4 @@
-"""Inductor's intermediate representation, as far as a lowering to a Triton kernel needs it."""
+"""Inductor's intermediate representation, as far as the lowerings need it."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +9,11 @@ import sympy
 import torch
 from torch._higher_order_ops import triton_kernel_wrap
 from torch._inductor import config, ir, lowering
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.virtualized import V
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.node import map_arg
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from torch.utils._sympy.functions import FloorDiv
 
 _ANALYSIS = next(
@@ -36,6 +40,24 @@ def call(op: Any, arguments: Sequence[Any]) -> Any:
     return lowering.fallback_handler(op, add_to_fallback_set=False)(*arguments)
 
 
+def inline(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    """Lower `function` in place of the current op, whose `arguments` it takes."""
+    values, tree = tree_flatten(list(map_arg(V.graph.current_node.args, lambda node: node.meta["val"])))
+    places = [index for index, value in enumerate(values) if isinstance(value, torch.Tensor)]
+
+    def flat(*tensors: torch.Tensor) -> Any:
+        given = dict(zip(places, tensors, strict=True))
+        return function(*tree_unflatten([given.get(*entry) for entry in enumerate(values)], tree))
+
+    with V.fake_mode:
+        # One tensor may be passed twice, and the tracer tells its inputs apart by identity.
+        module = make_fx(flat, select_decomp_table())(*[values[place].detach() for place in places])
+    buffers = tree_leaves(list(arguments))
+    results = lowering.process_subgraph_nodes(module, [buffers[place] for place in places])
+    tree_map_only(ir.TensorBox, ir.TensorBox.realize, results)  # or each user might compute them again
+    return results
+
+
 def _contiguous(buffer: ir.TensorBox) -> ir.TensorBox:
     dense = ir.ExternKernel.require_contiguous(ir.ExternKernel.realize_input(buffer))
     return dense if isinstance(dense, ir.TensorBox) else ir.TensorBox(dense)
@@ -55,6 +77,10 @@ def empty(shape: Sequence[Any], dtype: torch.dtype, device: torch.device) -> ir.
 
 def ceil_div(size: Any, divisor: int) -> Any:
     return FloorDiv(sympy.sympify(size) + divisor - 1, divisor)
+
+
+def is_training() -> bool:
+    return not V.graph.is_inference
 
 
 def is_autotuning() -> bool:

@@ -1,7 +1,7 @@
 """Account for the time and the bytes of the fused kernels.
 
-On CUDA they are Triton kernels named `attnres_read_forward` and so on; on the CPU, ops named
-`attnres::read_forward`.
+On CUDA they are Triton kernels named `attnres_read_forward` and so on. On the CPU they are ops, or Inductor's
+C++ kernels, which are labelled with the ops inside them: `attnres::read_forward`.
 """
 
 import contextlib
@@ -15,6 +15,7 @@ from unittest import mock
 
 from torch import Tensor
 from torch.fx.node import map_aggregate
+from torch.profiler import record_function
 
 from attnres_fx.codegen.kernels import PLANS
 from attnres_fx.internals.observe import generated_namespaces
@@ -48,11 +49,17 @@ def _counting(launch: Callable[..., Any], sizes: list[int]) -> Callable[..., Any
     return counted
 
 
+def _label(name: str) -> str | None:
+    inside = [plan.__name__ for plan in PLANS.values() if plan.__name__ in name]
+    return "attnres::" + "+".join(inside) if inside and name.startswith("cpp_") else None
+
+
 @contextlib.contextmanager
 def metered() -> Iterator[Traffic]:
     """Note the size of each launch's buffers, where Inductor's generated code looks the kernel up."""
     entries = [(op.name(), op.overloadpacket, "default") for op in PLANS]
-    for namespace in generated_namespaces():
+    namespaces = {id(namespace): namespace for namespace in generated_namespaces()}.values()
+    for namespace in namespaces:
         ours = [name for name in namespace if name.startswith("attnres_") and hasattr(namespace[name], "run")]
         entries += [(_unnumbered(name), namespace[name], "run") for name in ours]
     traffic: Traffic = defaultdict(list)
@@ -61,15 +68,23 @@ def metered() -> Iterator[Traffic]:
         for name, owner, attribute in {id(entry[1]): entry for entry in entries}.values():
             counted = _counting(getattr(owner, attribute), traffic[name])
             stack.enter_context(mock.patch.object(owner, attribute, counted))
+        for namespace in namespaces:
+            loops = {
+                name: _counting(record_function(label)(kernel), traffic[label])
+                for name, kernel in namespace.items()
+                if (label := _label(name))
+            }
+            stack.enter_context(mock.patch.dict(namespace, loops))
         yield traffic
 
 
 def account(traffic: Traffic, events: list[dict[str, Any]], on_gpu: bool, steps: int) -> list[Kernel]:
     """Slowest first. `events` holds `steps` steps; `traffic` may hold more of them."""
+    kinds = ("kernel",) if on_gpu else ("cpu_op", "user_annotation")
     durations = defaultdict(list)
     for event in events:
         name = _unnumbered(event.get("name", ""))
-        if event.get("cat") == ("kernel" if on_gpu else "cpu_op") and traffic.get(name):
+        if event.get("cat") in kinds and traffic.get(name):
             durations[name].append(event["dur"] / 1e6)
     found = [
         Kernel(name, len(times) / steps, sum(times) / steps, fmean(traffic[name]) * len(times) / steps)
