@@ -40,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _message(error: Exception) -> str:
     if isinstance(error, ModuleNotFoundError) and error.name in _EXTRAS:
-        return f"{error.name} is not installed. Run: pip install 'attnres-fx[{_EXTRAS[error.name]}]'"
+        return f"{error.name} is not installed. In the checkout, run: pip install '.[{_EXTRAS[error.name]}]'"
     if isinstance(error, AttnResError | OSError):
         return str(error)
     cause = str(error).strip().partition("\n")[0]

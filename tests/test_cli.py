@@ -102,9 +102,9 @@ def test_profile_reads_the_queries_of_a_saved_model(saved, tmp_path, monkeypatch
         ("profile tests.zoo:ToyGPT --out {tmp} --tokens 65 --device cpu", None, "IndexError"),
         ("profile tests.zoo:ToyGPT --out {tmp} --tokens 4 --rule hc", None, "another rule"),
         ("profile {tmp}/saved --out {tmp} --tokens 65", None, "takes 64 positions"),
-        ("profile tests.zoo:ToyGPT --out {tmp}", "matplotlib", "attnres-fx[profile]"),
-        ("explain {tmp}", "transformers", "attnres-fx[hf]"),
-        ("explain timm/test_vit", "timm", "attnres-fx[timm]"),
+        ("profile tests.zoo:ToyGPT --out {tmp}", "matplotlib", ".[profile]"),
+        ("explain {tmp}", "transformers", ".[hf]"),
+        ("explain timm/test_vit", "timm", ".[timm]"),
     ],
 )
 def test_a_mistake_gets_one_line(request, tmp_path, capsys, monkeypatch, arguments, hidden, cause):

@@ -53,9 +53,15 @@ def inline(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
         # One tensor may be passed twice, and the tracer tells its inputs apart by identity.
         module = make_fx(flat, select_decomp_table())(*[values[place].detach() for place in places])
     buffers = tree_leaves(list(arguments))
+    tree_map_only(ir.TensorBox, ir.TensorBox.realize, buffers)  # or each pass would compute them again
     results = lowering.process_subgraph_nodes(module, [buffers[place] for place in places])
-    tree_map_only(ir.TensorBox, ir.TensorBox.realize, results)  # or each user might compute them again
-    return results
+    return tree_map_only(ir.TensorBox, _stored, results)
+
+
+def _stored(result: ir.TensorBox) -> ir.TensorBox:
+    result.realize()
+    result.origins.clear()  # or the kernels that read it would be named after this op too
+    return result
 
 
 def _contiguous(buffer: ir.TensorBox) -> ir.TensorBox:

@@ -13,7 +13,7 @@ from statistics import fmean
 from typing import Any
 from unittest import mock
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.fx.node import map_aggregate
 from torch.profiler import record_function
 
@@ -38,12 +38,17 @@ def _unnumbered(name: str) -> str:
     return re.sub(r"_\d+$", "", name)
 
 
+def _table(tensor: Tensor) -> bool:
+    """A C++ kernel may also look up the embedding, and reads only a few of its rows."""
+    return isinstance(tensor, nn.Parameter) and tensor.dim() > 1
+
+
 def _counting(launch: Callable[..., Any], sizes: list[int]) -> Callable[..., Any]:
     def counted(*args: Any, **kwargs: Any) -> Any:
         result = launch(*args, **kwargs)
         values: list[Any] = []
         map_aggregate((args, kwargs, result), values.append)
-        sizes.append(sum(value.nbytes for value in values if isinstance(value, Tensor)))
+        sizes.append(sum(value.nbytes for value in values if isinstance(value, Tensor) and not _table(value)))
         return result
 
     return counted
