@@ -7,7 +7,7 @@ from torch import nn
 from torch.fx import Node
 
 from attnres_fx.passes import stream_ops
-from attnres_fx.passes.dataflow import Dataflow
+from attnres_fx.passes.dataflow import Dataflow, values_of
 from attnres_fx.passes.graph import location_of, op_name, tensor_of
 from attnres_fx.passes.links import Link
 from attnres_fx.passes.norms import match_norm
@@ -98,7 +98,7 @@ def _edit_in_place(flow: Dataflow, link: Link) -> Node | None:
                     and _shares(flow, view, link)
                 ):
                     return user
-                if op_name(user) in stream_ops.PARTIAL_VIEWS and user not in views:
+                if user not in views and stream_ops.may_be_view(op_name(user), values_of(user)[0]):
                     views.append(user)
     return None
 

@@ -40,10 +40,16 @@ def mutates(name: str) -> bool:
     return name == "setitem" or (name.endswith("_") and name not in _NOT_IN_PLACE)
 
 
-def gathers(index: Any) -> bool:
-    """Whether indexing with this copies, and perhaps reorders, where slices would give a view."""
-    indices = index if isinstance(index, tuple) else (index,)
-    return any([isinstance(part, (Tensor, Node, list, tuple)) for part in indices])
+def may_be_view(name: str, args: Sequence[Any]) -> bool:
+    """Whether the result may share its first argument's memory. Indexing by an array copies."""
+    if name != "getitem":
+        return name in PARTIAL_VIEWS
+    arrays = [part for part in _parts(args[1]) if isinstance(part, (Tensor, list, tuple))]
+    return all([isinstance(array, Tensor) and array.dim() == 0 for array in arrays])
+
+
+def _parts(index: Any) -> tuple[Any, ...]:
+    return index if isinstance(index, tuple) else (index,)
 
 
 def operands(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -112,7 +118,7 @@ def _keeps_tokens(name: str, args: Sequence[Any], result: Any) -> bool:
     source = args[0]
     if not isinstance(source, Tensor) or not isinstance(result, Tensor) or source.dtype != result.dtype:
         return False
-    if name == "getitem" and gathers(args[1]):
+    if name == "getitem" and any([isinstance(part, (Tensor, Node, list, tuple)) for part in _parts(args[1])]):
         return False
     return source.shape[-1:] == result.shape[-1:] and bool(source.numel() == result.numel())
 

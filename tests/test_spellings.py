@@ -68,6 +68,12 @@ def with_a_side_add(x, f):
     return x + f((x + f(x) * 0) * 1.0)
 
 
+def editing_a_gathered_copy(x, f):
+    copy = x[torch.arange(len(x))]
+    copy.mul_(2)
+    return x + f(copy / 2)
+
+
 SPELLINGS = {
     "branch first": lambda x, f: f(x) + x,
     "function": lambda x, f: torch.add(x, f(x)),
@@ -88,6 +94,7 @@ SPELLINGS = {
     "two parts in place": in_two_parts_in_place,
     "flattened": flattened,
     "side add": with_a_side_add,
+    "edited copy": editing_a_gathered_copy,
 }
 
 

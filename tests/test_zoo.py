@@ -3,6 +3,7 @@
 import copy
 import itertools
 import re
+import sys
 
 import pytest
 import torch
@@ -68,6 +69,12 @@ class HandRewrite(TorchFunctionMode):
             result, self.parts = self.depth(self.parts).to(result).reshape(result.shape), 0
         self.stream = None if len(self.depth.writes) == len(self.depth.queries) else result
         return result
+
+
+@pytest.fixture(autouse=True)
+def without_fla(monkeypatch):
+    """Given fla, transformers 5.17 calls its Triton kernels on the CPU too."""
+    monkeypatch.setitem(sys.modules, "fla", None)
 
 
 def run(model, inputs):

@@ -132,12 +132,8 @@ class Tracker(TorchFunctionMode):
         if not held:
             self._check_unchanged(name, changed)
             result = func(*args, **kwargs)
-            if (
-                name in stream_ops.PARTIAL_VIEWS
-                and isinstance(result, Tensor)
-                and _among(operands[0], self.views)
-            ):
-                self.views = [*self.views, result]
+            if operands and _among(operands[0], self.views):
+                self._note_view(name, operands, result)
             return result
         positions = [index for index in stream_ops.skip_positions(name, args, kwargs) if index in held]
         step = self._next_step(positions) if positions else None
@@ -150,9 +146,12 @@ class Tracker(TorchFunctionMode):
                 self.forms = [*self.forms, result]
         else:
             self._check_unchanged(name, changed)
-            if name in stream_ops.PARTIAL_VIEWS and _is_view(name, operands, result):
-                self.views = [*self.views, result]
+            self._note_view(name, operands, result)
         return result
+
+    def _note_view(self, name: str, operands: Sequence[Any], result: Any) -> None:
+        if isinstance(result, Tensor) and stream_ops.may_be_view(name, operands):
+            self.views = [*self.views, result]
 
     def _followed(self, name: str, result: Any) -> bool:
         shapes = [form.shape for form in self.forms] if name in self.script.follows else []
@@ -261,10 +260,6 @@ def _argument(keys: Sequence[int | str], args: Sequence[Any], kwargs: Mapping[st
         if isinstance(value, Tensor):
             return value
     return None
-
-
-def _is_view(name: str, operands: Sequence[Any], result: Any) -> bool:
-    return isinstance(result, Tensor) and not (name == "getitem" and stream_ops.gathers(operands[1]))
 
 
 @eager.constant_under_dynamo
