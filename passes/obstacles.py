@@ -14,6 +14,8 @@ from attnres_fx.passes.norms import match_norm
 
 _KEEP_PLAIN = "Only a plain sum can be rewritten"
 _CHANNELS_FIRST = ("conv", "batch_norm", "group_norm", "instance_norm", "batchnorm", "groupnorm", "pool")
+# What may stand between a stream and the op that shows which axis holds its features.
+_KEEPING_AXES = ("split", "split_with_sizes", "chunk", "getitem", "slice", "pad", "relu", "gelu", "silu")
 
 
 class Kind(Enum):
@@ -121,12 +123,15 @@ def _branch_readers(flow: Dataflow, link: Link) -> list[Node]:
 def _channels_first(flow: Dataflow, run: list[Link]) -> tuple[Kind, Node] | None:
     for link in run:
         stream = tensor_of(link.skip)
-        for reader in _branch_readers(flow, link):
+        readers = _branch_readers(flow, link)
+        for reader in readers:
+            if stream is not None and tensor_of(reader) is not None and _moves_features(reader, stream.dim()):
+                return Kind.CHANNELS_FIRST, reader
+        for reader in readers:
             if any(word in _name(flow, reader).lower() for word in _CHANNELS_FIRST):
                 return Kind.CHANNELS_FIRST, reader
-            result = tensor_of(reader)
-            if stream is not None and result is not None and _moves_features(reader, stream.dim()):
-                return Kind.CHANNELS_FIRST, reader
+            if _name(flow, reader).lower().removesuffix("_") in _KEEPING_AXES:
+                readers += [user for user in reader.users if user not in readers]
     return None
 
 
