@@ -398,7 +398,7 @@ REFUSED = {
     "edited.*`detach`": lambda x, f: x.detach() + f(x),
     "edited.*`transpose`": lambda x, f: (x.transpose(0, 1) + f(x).transpose(0, 1)).transpose(0, 1),
     "edited.*`flip`": lambda x, f: (x + f(x)).flip(1),
-    "last dimension.*`avg_pool1d`": lambda x, f: x + nn.functional.avg_pool1d(x.relu().chunk(1)[0], 1),
+    "last dimension.*`avg_pool1d`": lambda x, f: x + f(nn.functional.avg_pool1d(x.relu().chunk(1)[0], 1)),
     "post-norm.*`layer_norm`": lambda x, f: nn.functional.layer_norm(x + f(x), (WIDTH,)),
 }
 
