@@ -6,7 +6,7 @@ from torch._dynamo.utils import counters
 
 from attnres_fx import backend
 from attnres_fx.errors import OptionError
-from tests.chains import Chain, errors, results
+from tests.chains import Chain, Passes, errors, results
 
 TWO_PHASE = {"attnres.schedule": "two_phase"}
 DEVICES = [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -24,6 +24,14 @@ def test_one_graph_serves_every_length_and_repeats_bitwise(device):
     with torch.compiler.set_stance("fail_on_recompile"):
         assert max(errors(run, model, x).values()) < 1e-5
         torch.testing.assert_close(results(run, model, x), results(run, model, x), rtol=0, atol=0)
+
+
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_the_token_count_may_depend_on_the_data():
+    model = Chain(writes=4)
+    passes = Passes("aot_eager", schedule="two_phase")
+    run = torch.compile(lambda x: model(x[x[:, 0] > 0]), backend=passes, fullgraph=True)
+    assert max(errors(run, model, torch.rand(9, 24) + 0.1).values()) < 1e-5
 
 
 @pytest.mark.slow
