@@ -1,6 +1,5 @@
 """The ops on the CPU. They run as they stand, or are traced into Inductor's graph and become its loops."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 
 from attnres_fx.codegen import formulas
+from attnres_fx.codegen.launch import rows_and_width
 from attnres_fx.codegen.read_plan import ReadSpec
 from attnres_fx.internals.inductor import static_size, tree_map_only, unaliased_view
 from attnres_fx.ops import wide_dtype, without_autocast
@@ -17,7 +17,7 @@ TILE = 16  # tokens whose rows stay in the cache while their columns are summed
 
 def _run(formula: Callable[..., Any], stream: Tensor, rows: Any, *vectors: Any, **settings: Any) -> Any:
     """`rows` holds the tensors that have the stream's tokens."""
-    tokens = math.prod(stream.shape[:-1])
+    tokens, _ = rows_and_width(stream)
     tile = TILE if (static_size(tokens) or 1) % TILE == 0 else 1
     rows = tree_map_only(Tensor, lambda tensor: tensor.contiguous().view(tokens // tile, tile, -1), rows)
     return formula(*rows, *vectors, **settings)

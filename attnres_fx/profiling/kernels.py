@@ -63,7 +63,7 @@ def _label(name: str) -> str | None:
 def metered() -> Iterator[Traffic]:
     """Note the size of each launch's buffers, where Inductor's generated code looks the kernel up."""
     entries = [(op.name(), op.overloadpacket, "default") for op in PLANS]
-    namespaces = {id(namespace): namespace for namespace in generated_namespaces()}.values()
+    namespaces = list(generated_namespaces())
     for namespace in namespaces:
         ours = [name for name in namespace if name.startswith("attnres_") and hasattr(namespace[name], "run")]
         entries += [(_unnumbered(name), namespace[name], "run") for name in ours]
