@@ -52,7 +52,7 @@ def read_forward(
     keep_stats: bool,
 ) -> tuple[Tensor | None, ...]:
     (query, gain, weight, bias), wide = vectors, wide_dtype([*sources, *addends, far])
-    summed = _total(addend.to(wide) for addend in addends).to(spec.summed, copy=True) if addends else None
+    summed = _total(addend.to(wide) for addend in addends).to(spec.summed).clone() if addends else None
     values = [source.to(wide) for source in (*sources, summed) if source is not None]
     direction = direction_of(query, gain, wide)
     rstds = [_rstd(value, spec.eps) for value in values]

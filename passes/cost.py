@@ -75,6 +75,8 @@ def _expected_tokens(stream: Tensor) -> int:
 
 def recomputing_is_cheap(stream: Tensor, reads: int, weights: int) -> bool:
     """Whether making the mixes again adds under 1% to a training step over this many matrix weights."""
+    if stream.is_cpu:  # saved memory is often faulted in anew at each step, which costs more
+        return True
     extra_bytes = 1.5 * reads * int(stream.shape[-1]) * stream.dtype.itemsize
     return extra_bytes * FLOPS_PER_BYTE < 0.01 * 6 * weights
 

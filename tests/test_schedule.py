@@ -213,7 +213,7 @@ class Partitioned:
 
 
 def test_autograd_sums_no_gradient_of_a_source():
-    check(Chain(), then=(graphs := Partitioned()))
+    check(Chain(), then=(graphs := Partitioned()), recompute=False)
     sums = [
         node for node in graphs.backward(torch.ops.aten.add.Tensor) if node.meta["val"].shape == (2, 3, 24)
     ]
@@ -221,7 +221,13 @@ def test_autograd_sums_no_gradient_of_a_source():
     assert not graphs.backward(kernels.mix_forward)
 
 
-def test_a_memory_budget_recomputes_the_mixes():
+def test_the_cpu_recomputes_the_mixes():
+    check(Chain(), then=(graphs := Partitioned()))
+    assert graphs.backward(kernels.mix_forward)
+
+
+def test_a_memory_budget_recomputes_the_mixes(monkeypatch):
+    monkeypatch.setattr("attnres_fx.passes.schedule.recomputing_is_cheap", lambda *_: False)
     check(Chain(), then=(roomy := Partitioned()))
     torch.compiler.reset()
     with torch._functorch.config.patch(activation_memory_budget=0.99):

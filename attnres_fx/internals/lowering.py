@@ -41,7 +41,10 @@ def call(op: Any, arguments: Sequence[Any]) -> Any:
 
 
 def inline(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
-    """Lower `function` in place of the current op, whose `arguments` it takes."""
+    """Lower `function` in place of the current op, whose `arguments` it takes.
+
+    What it clones is stored at once, and not computed again in each loop that uses it.
+    """
     values, tree = tree_flatten(list(map_arg(V.graph.current_node.args, lambda node: node.meta["val"])))
     places = [index for index, value in enumerate(values) if isinstance(value, torch.Tensor)]
 
@@ -54,8 +57,20 @@ def inline(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
         module = make_fx(flat, select_decomp_table())(*[values[place].detach() for place in places])
     buffers = tree_leaves(list(arguments))
     tree_map_only(ir.TensorBox, ir.TensorBox.realize, buffers)  # or each pass would compute them again
+    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.clone.default):
+        node.meta["inductor_realize_to_strides"] = True
+    known = len(V.graph.buffers)
     results = lowering.process_subgraph_nodes(module, [buffers[place] for place in places])
-    return tree_map_only(ir.TensorBox, _stored, results)
+    results = tree_map_only(ir.TensorBox, _stored, results)
+    # Such a loop is vectorised over tokens, and would keep its neighbours from sharing their loop over them.
+    V.graph.no_fuse_buffer_names.update(
+        buffer.get_name() for buffer in V.graph.buffers[known:] if _is_token_scalar(buffer)
+    )
+    return results
+
+
+def _is_token_scalar(buffer: ir.Buffer) -> bool:
+    return isinstance(getattr(buffer, "data", None), ir.Pointwise) and buffer.get_size()[-1] == 1
 
 
 def _stored(result: ir.TensorBox) -> ir.TensorBox:
