@@ -1,42 +1,22 @@
 """The read: one op that is right in eager and stays one node in Dynamo and export graphs."""
 
-import contextlib
-import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from attnres_fx.codegen.precision import cast, direction_of, wide_dtype, without_autocast
+from attnres_fx.codegen.uncompiled import has_kernel, kernel_read
 from attnres_fx.errors import LimitError, OptionError
 from attnres_fx.internals.autograd import needs_plain_backward
+from attnres_fx.internals.eager import never_compile_alone
 
 MAX_WIDTH = 32_768
 MAX_SOURCES = 512
 
 _LIBRARY = torch.library.Library("attnres", "FRAGMENT")
 _LIBRARY.define("read(Tensor[] sources, Tensor query, Tensor? gain, float eps, float scale) -> Tensor")
-
-
-def wide_dtype(tensors: Iterable[Tensor | None], least: torch.dtype = torch.float32) -> torch.dtype:
-    return functools.reduce(
-        torch.promote_types, {tensor.dtype for tensor in tensors if tensor is not None}, least
-    )
-
-
-def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor if tensor.dtype == dtype else tensor.to(dtype)  # a read of one token is bound by op count
-
-
-def direction_of(query: Tensor, gain: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return _cast(query, dtype) if gain is None else _cast(_cast(query, dtype) * gain, dtype)
-
-
-def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
-    kind = "cpu" if tensor.is_cpu else tensor.device.type
-    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-        return torch.autocast(kind, enabled=False)
-    return contextlib.nullcontext()
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
@@ -48,7 +28,7 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
 
 def _stack(sources: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     """[tokens, sources, d]"""
-    return _cast(torch.stack(list(sources), -2), dtype).reshape(-1, len(sources), sources[0].shape[-1])
+    return cast(torch.stack(list(sources), -2), dtype).reshape(-1, len(sources), sources[0].shape[-1])
 
 
 def _weigh(values: Tensor, direction: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -98,11 +78,13 @@ class _LeanRead(torch.autograd.Function):
             d_values = shares.unsqueeze(-1) * d_mixed
             d_values.addcmul_(d_dots.unsqueeze(-1), direction)
             d_values.addcmul_((d_dots * scores * rstd).unsqueeze(-1), values, value=-1 / width)
-            d_direction = values.flatten(0, 1).T @ d_dots.flatten()
+            d_direction = values.flatten(0, 1).T @ d_dots.reshape(-1)
         return None, None, d_direction, *d_values.view(*tokens, len(sources), width).unbind(-2)
 
 
-def _read(sources: Sequence[Tensor], query: Tensor, gain: Tensor | None, eps: float, scale: float) -> Tensor:
+def _definition(
+    sources: Sequence[Tensor], query: Tensor, gain: Tensor | None, eps: float, scale: float
+) -> Tensor:
     dtype = wide_dtype(sources, sources[0].dtype)
     with without_autocast(query):
         direction = direction_of(query, gain, torch.promote_types(dtype, torch.float32))
@@ -110,11 +92,18 @@ def _read(sources: Sequence[Tensor], query: Tensor, gain: Tensor | None, eps: fl
             mixed = _LeanRead.apply(eps, scale, direction, *sources)
         else:
             mixed = _mix(sources, direction, eps, scale)[0]
-    return _cast(mixed.view(sources[0].shape), dtype)
+    return cast(mixed.view(sources[0].shape), dtype)
 
 
+def _read(sources: Sequence[Tensor], query: Tensor, gain: Tensor | None, eps: float, scale: float) -> Tensor:
+    if has_kernel(sources, query, gain):
+        return kernel_read(_definition, sources, query, gain, eps, scale)
+    return _definition(sources, query, gain, eps, scale)
+
+
+never_compile_alone(_read)
 _LIBRARY.impl("read", _read, "CompositeImplicitAutograd")
-_LIBRARY.impl("read", _read, "FuncTorchBatchedDecomposition")
+_LIBRARY.impl("read", _definition, "FuncTorchBatchedDecomposition")
 READ = torch.ops.attnres.read.default
 
 

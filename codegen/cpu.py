@@ -8,9 +8,9 @@ from torch import Tensor
 
 from attnres_fx.codegen import formulas
 from attnres_fx.codegen.launch import rows_and_width
+from attnres_fx.codegen.precision import wide_dtype, without_autocast
 from attnres_fx.codegen.read_plan import ReadSpec
 from attnres_fx.internals.inductor import static_size, tree_map_only, unaliased_view
-from attnres_fx.ops import wide_dtype, without_autocast
 
 TILE = 16  # tokens whose rows stay in the cache while their columns are summed
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnres_fx.codegen.precision import direction_of, wide_dtype
 from attnres_fx.codegen.read_plan import ReadSpec
-from attnres_fx.ops import direction_of, wide_dtype
 
 Vectors = tuple[
     Tensor, Tensor | None, Tensor | None, Tensor | None

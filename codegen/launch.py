@@ -10,11 +10,12 @@ from typing import Any
 import jinja2
 import torch
 
-from attnres_fx.internals.inductor import load_module
+from attnres_fx.internals.inductor import has_triton, load_module
 
 Buffer = Any  # a contiguous tensor, or Inductor's stand-in for one: it has `shape` and `dtype`
 Size = Any  # an int, a SymInt or a SymPy expression
 
+KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 H100_PROCESSORS = 132
 MANY_TOKENS = 16_384  # what launch settings assume of a token count that is not known when compiling
 
@@ -25,6 +26,7 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.globals["each"] = lambda pattern, indices: [pattern.format(index) for index in indices]
+_KERNELS: dict[tuple[str, ...], Any] = {}
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,10 @@ class Launch:
 
     @property
     def kernel(self) -> Any:
-        return _load(self.source, self.name)
+        key = self.template, *self.arguments, repr(self.settings)  # rendering takes longer than a launch
+        if key not in _KERNELS:
+            _KERNELS[key] = _load(self.source, self.name)
+        return _KERNELS[key]
 
     @property
     def bytes_moved(self) -> int:
@@ -108,6 +113,13 @@ class TritonRunner(Runner):
             launch.kernel[(launch.programs,)](
                 *launch.arguments.values(), num_warps=launch.warps, num_stages=launch.stages
             )
+
+
+@functools.cache
+def runs_triton(device: torch.device) -> bool:
+    if device.type != "cuda" or torch.version.hip:
+        return False
+    return has_triton() and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def rows_and_width(buffer: Buffer) -> tuple[Size, int]:

@@ -19,8 +19,9 @@ from attnres_fx.codegen.launch import (
     rows_and_width,
     sum_shares,
 )
-from attnres_fx.ops import wide_dtype
+from attnres_fx.codegen.precision import wide_dtype
 
+MOST_NEAR = 32  # sources that one read kernel takes
 RESIDENT_WARPS = 16  # on each processor, in the persistent backward kernel
 PREFETCH_BYTES = 96 * 1024  # shared memory that those warps may fill with rows of later tokens
 
@@ -117,7 +118,8 @@ def read_backward(
     warps = min(max(block // 256, 1), RESIDENT_WARPS)
     columns = max(block // (32 * warps), 1)
     batches = _batches(len(sources), resident_sources(width))
-    programs = min(run.expected(tokens), run.processors * RESIDENT_WARPS // warps)
+    # Rounded up, because each count of programs is another `sum_shares` kernel to compile.
+    programs = min(power_of_two(run.expected(tokens)), run.processors * RESIDENT_WARPS // warps)
     totals = present(**d_parameters)
     shares = {f"{name}_share": run.empty([programs, width], stats.dtype) for name in totals}
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from attnres_fx.codegen.launch import Buffer, Launch, Runner, numbered, rows_and_width, sum_shares
-from attnres_fx.ops import wide_dtype
+from attnres_fx.codegen.precision import wide_dtype
 
 LEAST_READS, MOST_READS = 16, 64  # a launch scores a power of two of reads between these
 

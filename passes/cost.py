@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from attnres_fx.codegen.launch import MANY_TOKENS
-from attnres_fx.codegen.read_plan import resident_sources
+from attnres_fx.codegen.read_plan import MOST_NEAR, resident_sources
 from attnres_fx.internals.inductor import static_size
 
 SCHEDULES = ("auto", "direct", "two_phase")
 
-MOST_NEAR = 32  # sources that one read kernel takes
 MOST_READS = 32  # that one far pass serves
 MOST_RECOMPUTED_READS = 8  # their mixes, and the gradients of those, are alive at once
 DECODE_TOKENS = 64  # up to here, no saving in bytes is worth another launch

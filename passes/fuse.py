@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from attnres_fx.codegen.launch import KERNEL_DTYPES, runs_triton
 from attnres_fx.codegen.steps import fused_read
-from attnres_fx.internals.inductor import has_triton, is_plain_fake, recompute_in, region_of
+from attnres_fx.internals.inductor import is_plain_fake, recompute_in, region_of
 from attnres_fx.internals.symbols import always_equal
 from attnres_fx.ops import READ, check_limits
 from attnres_fx.passes.graph import argument, tensor_of
@@ -17,7 +18,6 @@ from attnres_fx.passes.norms import Norm, match_norm
 SUMMED, RAW, NORMED = range(3)  # places in the result of `fused_read`
 MOST_COPIES = 3  # of the norm's output: query, key and value
 
-_KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _MATMULS = {"linear", "matmul", "mm", "addmm", "bmm"}
 
 
@@ -64,10 +64,8 @@ def _has_kernels(stream: torch.Tensor) -> bool:
     if always_equal(stream.numel(), 0):
         return False
     if stream.device.type in ("cpu", "meta"):
-        return stream.dtype in (*_KERNEL_DTYPES, torch.float64)
-    if stream.device.type != "cuda" or torch.version.hip or stream.dtype not in _KERNEL_DTYPES:
-        return False
-    return has_triton() and torch.cuda.get_device_capability(stream.device) >= (8, 0)
+        return stream.dtype in (*KERNEL_DTYPES, torch.float64)
+    return stream.dtype in KERNEL_DTYPES and runs_triton(stream.device)
 
 
 def _number(value: Any) -> float:
@@ -143,7 +141,7 @@ def _widened(node: Node) -> Node | None:
     if stock_name(node) not in CASTS or not node.args or not is_plain_fake(tensor_of(node.args[0])):
         return None
     before, after = value_of(node.args[0]), value_of(node)
-    widens = before.dtype in _KERNEL_DTYPES[1:] and after.dtype == torch.float32
+    widens = before.dtype in KERNEL_DTYPES[1:] and after.dtype == torch.float32
     return node.all_input_nodes[0] if widens and before.device == after.device else None
 
 
@@ -238,7 +236,7 @@ def _dtype_consumed(normed: Node, consumers: list[Node]) -> torch.dtype:
     dtypes = {value_of(matmul).dtype for user in consumers for matmul in _ends_in_matmuls(user) or ()}
     dtype = value_of(normed).dtype
     return (
-        dtypes.pop() if len(dtypes) == 1 and dtypes <= {*_KERNEL_DTYPES} and dtype == torch.float32 else dtype
+        dtypes.pop() if len(dtypes) == 1 and dtypes <= {*KERNEL_DTYPES} and dtype == torch.float32 else dtype
     )
 
 

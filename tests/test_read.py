@@ -28,7 +28,8 @@ def textbook(query, gain, *sources):
 
 def with_gradients(function, inputs):
     output = function(*inputs)
-    return output, *torch.autograd.grad(output, inputs, torch.arange(output.numel()).cos().view_as(output))
+    d_output = torch.arange(output.numel(), device=output.device).cos().view_as(output)
+    return output, *torch.autograd.grad(output, inputs, d_output)
 
 
 def test_worked_example():

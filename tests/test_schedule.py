@@ -11,8 +11,9 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from attnres_fx.codegen import kernels
 from attnres_fx.codegen.listing import launches_of
+from attnres_fx.codegen.read_plan import MOST_NEAR
 from attnres_fx.codegen.steps import far_mix, fused_read
-from attnres_fx.passes.cost import MOST_NEAR, choose_groups, prices_for
+from attnres_fx.passes.cost import choose_groups, prices_for
 from attnres_fx.passes.fuse import reads_in
 from attnres_fx.passes.graph import op_name
 from tests import models, reference

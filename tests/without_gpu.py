@@ -143,7 +143,9 @@ def _pretend_h100():
         gcnArchName="H100",
     )
     device = DeviceProperties("cuda", 0, 132, 90, 9, 65536, 2048, warp_size=32)
-    driver = types.SimpleNamespace(get_current_target=lambda: H100, get_current_device=lambda: 0)
+    driver = types.SimpleNamespace(
+        get_current_target=lambda: H100, get_current_device=lambda: 0, get_current_stream=lambda _: 0
+    )
     with (
         mock.patch.object(type(triton.runtime.driver), "active", driver),
         mock.patch.object(DeviceProperties, "create", lambda _: device),
@@ -156,6 +158,18 @@ def _pretend_h100():
         config.patch(compile_threads=1),
     ):
         yield
+
+
+@contextlib.contextmanager
+def jit_compiled():
+    """Each launch goes through Triton's own launcher, which specialises and builds it, and stops there."""
+    built, run = [], JITFunction.run
+
+    def build_only(self, *args, warmup, **kwargs):
+        built.append(run(self, *args, warmup=True, **kwargs))
+
+    with _triton_on_cpu(), _pretend_h100(), mock.patch.object(JITFunction, "run", build_only):
+        yield built
 
 
 def _cuda_code(module, is_backward, is_inference):

@@ -7,8 +7,12 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 
-def needs_plain_backward(tensors: Iterable[Tensor]) -> bool:
-    """Whether autograd records, outside `torch.func` and forward mode, which need more than a backward."""
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward mode is on. They need more of a function than its backward."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def needs_plain_backward(tensors: Iterable[Tensor | None]) -> bool:
+    if not torch.is_grad_enabled() or is_transformed():
         return False
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    return any(tensor is not None and tensor.requires_grad for tensor in tensors)

@@ -1,0 +1,111 @@
+"""A read outside `torch.compile`, on the Triton read kernel: one launch, and no stack of the sources."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnres_fx.codegen import kernels
+from attnres_fx.codegen.launch import KERNEL_DTYPES, runs_triton
+from attnres_fx.codegen.precision import wide_dtype
+from attnres_fx.codegen.read_plan import MOST_NEAR, ReadSpec
+from attnres_fx.internals.autograd import is_transformed, needs_plain_backward
+from attnres_fx.internals.eager import holds_own_values, is_forced_eager, unobserved
+
+Definition = Callable[[Sequence[Tensor], Tensor, Tensor | None, float, float], Tensor]
+
+
+def has_kernel(sources: Sequence[Tensor], query: Tensor, gain: Tensor | None) -> bool:
+    """Tracers, `torch.func` and tensor subclasses must see the read's definition."""
+    device = query.device
+    if not runs_triton(device) or len(sources) > MOST_NEAR or is_transformed():
+        return False
+    vectors, first = [query] if gain is None else [query, gain], sources[0]
+    tensors = [*vectors, *sources]
+    shape = first.shape
+    return (
+        all(map(holds_own_values, tensors))
+        and all(tensor.device == device and tensor.dtype in KERNEL_DTYPES for tensor in tensors)
+        and all(source.shape == shape for source in sources)
+        and all(vector.shape == shape[-1:] for vector in vectors)
+        and first.numel() > 0
+        # `apply` runs the model once in this stance, and should not wait for a compiler.
+        and (torch.is_grad_enabled() or not is_forced_eager())
+        and _launches_on(device)
+    )
+
+
+@functools.cache
+def _launches_on(device: torch.device) -> bool:
+    """Triton needs a C compiler at run time, and an uncompiled model must work without one."""
+    try:
+        with unobserved():
+            row = torch.ones(16, dtype=torch.float32, device=device)
+            _forward([row], row, None, ReadSpec(1.0, 1.0, raw=row.dtype), keep_stats=False)
+    except Exception as error:
+        warnings.warn(
+            f"Triton cannot launch on {device}, so uncompiled reads use slower PyTorch ops: {error}",
+            stacklevel=1,
+        )
+        return False
+    return True
+
+
+def _forward(
+    sources: Sequence[Tensor], query: Tensor, gain: Tensor | None, spec: ReadSpec, keep_stats: bool
+) -> tuple[Tensor, Tensor]:
+    _, read, _, stats = kernels.read_forward(
+        sources, [], None, None, query, gain, None, None, keep_stats, *spec
+    )
+    return read, stats
+
+
+class _KernelRead(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, definition: Definition, spec: ReadSpec, *tensors: Any) -> Tensor:
+        query, gain, *sources = tensors
+        read, stats = _forward(sources, query, gain, spec, keep_stats=True)
+        ctx.save_for_backward(stats, *tensors)
+        ctx.definition, ctx.spec = definition, spec
+        return read
+
+    @staticmethod
+    def backward(ctx: Any, d_read: Tensor) -> tuple[Tensor | None, ...]:
+        stats, query, gain, *sources = ctx.saved_tensors
+        if torch.is_grad_enabled() or is_transformed() or not holds_own_values(d_read):
+            return None, None, *_differentiate(ctx, [query, gain, *sources], d_read)
+        nothing_later = [None] * len(sources)
+        d_sources, _, _, _, d_query, d_gain, _, _ = kernels.read_backward(
+            sources, None, None, query, gain, None, None, stats, d_read, [], nothing_later, None, *ctx.spec
+        )
+        return None, None, d_query, d_gain, *d_sources
+
+
+def _differentiate(ctx: Any, tensors: list[Any], d_read: Tensor) -> list[Tensor | None]:
+    """The gradients by the definition, through which second derivatives and batching can see."""
+    needed, again = ctx.needs_input_grad[2:], torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases, because a source is computed from earlier ones and only its direct part is wanted.
+        aliases = [tensor if tensor is None else tensor.view_as(tensor) for tensor in tensors]
+        read = ctx.definition(aliases[2:], *aliases[:2], ctx.spec.eps, ctx.spec.scale)
+    inputs = [alias for alias, need in zip(aliases, needed, strict=True) if need]
+    gradients = iter(torch.autograd.grad(read, inputs, d_read, create_graph=again))
+    return [next(gradients) if need else None for need in needed]
+
+
+def kernel_read(
+    definition: Definition,
+    sources: Sequence[Tensor],
+    query: Tensor,
+    gain: Tensor | None,
+    eps: float,
+    scale: float,
+) -> Tensor:
+    """What `definition` gives, where `has_kernel`."""
+    spec = ReadSpec(eps, scale, raw=wide_dtype(sources, sources[0].dtype))
+    if needs_plain_backward([query, gain, *sources]):
+        return _KernelRead.apply(definition, spec, query, gain, *sources)
+    return _forward(sources, query, gain, spec, keep_stats=False)[0]
