@@ -18,6 +18,7 @@ DECODE_TOKENS = 64  # up to here, no saving in bytes is worth another launch
 LAUNCH_BYTES = 7.5e6  # an H100 moves this much in the 2.5 us that a launch takes
 CPU_LAUNCH_BYTES = 1e5
 FLOPS_PER_BYTE = 200  # an H100's matmul rate over its bandwidth
+RECOMPUTE_SHARE = 0.05  # of the matmuls' time; saved mixes would add 10% to 20% to a model's memory
 _PROHIBITIVE = 1e6
 
 
@@ -73,11 +74,11 @@ def _expected_tokens(stream: Tensor) -> int:
 
 
 def recomputing_is_cheap(stream: Tensor, reads: int, weights: int) -> bool:
-    """Whether making the mixes again adds under 1% to a training step over this many matrix weights."""
+    """Whether making the mixes again adds little to a training step over this many matrix weights."""
     if stream.is_cpu:  # saved memory is often faulted in anew at each step, which costs more
         return True
     extra_bytes = 1.5 * reads * int(stream.shape[-1]) * stream.dtype.itemsize
-    return extra_bytes * FLOPS_PER_BYTE < 0.01 * 6 * weights
+    return extra_bytes * FLOPS_PER_BYTE < RECOMPUTE_SHARE * 6 * weights
 
 
 def choose_groups(counts: Sequence[int], shareable: Sequence[int], prices: Prices) -> list[Group]:

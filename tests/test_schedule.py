@@ -13,7 +13,7 @@ from attnres_fx.codegen import kernels
 from attnres_fx.codegen.listing import launches_of
 from attnres_fx.codegen.read_plan import MOST_NEAR
 from attnres_fx.codegen.steps import far_mix, fused_read
-from attnres_fx.passes.cost import choose_groups, prices_for
+from attnres_fx.passes.cost import choose_groups, prices_for, recomputing_is_cheap
 from attnres_fx.passes.fuse import reads_in
 from attnres_fx.passes.graph import op_name
 from tests import models, reference
@@ -225,6 +225,13 @@ def test_autograd_sums_no_gradient_of_a_source():
 def test_the_cpu_recomputes_the_mixes():
     check(Chain(), then=(graphs := Partitioned()))
     assert graphs.backward(kernels.mix_forward)
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(768, torch.float32), (512, torch.bfloat16)])
+def test_a_gpu_recomputes_the_mixes_of_a_transformer_and_not_of_a_bare_chain(width, dtype):
+    stream, layers = torch.empty(4096, width, dtype=dtype, device="meta"), 12
+    assert recomputing_is_cheap(stream, 2 * layers, weights=12 * width**2 * layers)
+    assert not recomputing_is_cheap(stream, 2 * layers, weights=0)
 
 
 def test_a_memory_budget_recomputes_the_mixes(monkeypatch):
