@@ -55,6 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--out", type=Path, default=Path("runs/bench"), help="folder for the results (default: runs/bench)")
     add("--repeats", type=count, default=30, help=f"timed steps an arm, up to {MOST_REPEATS} (default: 30)")
+    add("--rounds", type=count, default=1, help="turns that each arm takes, in a new process (default: 1)")
     add("--timeout", type=count, default=240, help="seconds for one arm's process (default: 240)")
     add("--budget", type=count, help="seconds for the whole command; the arms left over are marked")
     add("--jobs", type=count, default=1, help="arms that compile at once, before any is timed (default: 1)")
@@ -75,7 +76,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         logs = writable(args.out / "logs")
     except AttnResError as error:
         parser.error(str(error))
-    runner = Runner(args.repeats, args.timeout, time.monotonic() + (args.budget or math.inf), args.jobs, logs)
+    deadline = time.monotonic() + (args.budget or math.inf)
+    runner = Runner(args.repeats, args.timeout, deadline, args.jobs, logs, args.rounds)
     versions = {found.name: found.version for name in _VERSIONS.split() for found in distributions(name=name)}
     setting = {"hardware": hardware(device), **versions}
     skipped = {"status": "not run", "detail": "skipped"}
@@ -83,7 +85,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for result in results:
         result.rows.update({arm: skipped for arm in args.skip if arm in result.rows})
         case = replace(result.case, arms=tuple(arm for arm in result.rows if arm not in args.skip))
-        for arm, row in tqdm(runner.rows(case), case.name, len(case.arms)):
+        for arm, row in tqdm(runner.rows(case), case.name, len(case.arms) * args.rounds):
             result.rows[arm] = row
             # After every arm, so that a command that is stopped leaves what it had.
             report.write(results, setting, args.out)

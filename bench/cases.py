@@ -61,6 +61,7 @@ SUITES: dict[str, list[Case]] = {
     "cpu": [
         replace(_CPU_CHAIN, arms=("copies", "plain", "ours", "textbook", "textbook-eager", "ours-eager")),
         *_every_mode(_CPU_LLAMA, 1),
+        replace(_CPU_LLAMA, mode="decode", width=1024, tokens=1),
     ],
     "cpu-full": [replace(_CPU_CHAIN, block_size=1, arms=("copies", "plain", "ours", "textbook"))],
     "cpu-llama": _every_mode(replace(_CPU_LLAMA, arms=("plain", "ours", "textbook"), cold=True), 1),

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import signal
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -31,18 +32,25 @@ class Runner:
     deadline: float  # on the monotonic clock, for the whole command
     jobs: int
     logs: Path
+    rounds: int = 1
 
     def rows(self, case: Case) -> Iterator[tuple[str, Row]]:
-        """Arms compile side by side, to fill the caches, and are then timed one at a time."""
+        """Arms compile side by side, to fill the caches, and are then timed one at a time, in turns."""
         warmed = {}
         if self.jobs > 1 and len(case.arms) > 1 and not case.cold:
             with ThreadPoolExecutor(self.jobs) as pool:
                 warmed = dict(
                     zip(case.arms, pool.map(lambda arm: self.run(case, arm, 0), case.arms), strict=True)
                 )
-        for arm in case.arms:
-            hopeless = warmed.get(arm, {}).get("status") in ("missing", "timed out")
-            yield arm, warmed[arm] if hopeless else self.run(case, arm, self.repeats)
+        settled = {arm: row for arm, row in warmed.items() if row["status"] in ("missing", "timed out")}
+        timed: dict[str, list[Row]] = {arm: [] for arm in case.arms}
+        for arm in case.arms * self.rounds:
+            row = settled.get(arm) or self.run(case, arm, self.repeats)
+            if row["status"] == "ok":
+                timed[arm].append(row)
+            elif row["status"] != "not run" or not timed[arm]:
+                settled[arm] = row
+            yield arm, settled.get(arm) or _pooled(timed[arm])
 
     def run(self, case: Case, arm: str, repeats: int) -> Row:
         limit = min(self.timeout, self.deadline - time.monotonic())
@@ -63,6 +71,17 @@ class Runner:
             r"^[\w.]*(?:Error|Exception|Unsupported)\b.*", log.read_text(errors="replace"), re.M
         )
         return {"status": "failed", "detail": errors[-1][:120] if errors else f"exit status {code}"}
+
+
+def _pooled(rows: list[Row]) -> Row:
+    """The first round's row, with the median round's time. Later rounds find the caches full."""
+    times = [row["seconds"] for row in rows]
+    extremes = {
+        key: pick(row[key] for row in rows)
+        for key, pick in (("fastest", min), ("slowest", max), ("repeatable", min))
+        if key in rows[0]
+    }
+    return rows[0] | extremes | {"seconds": statistics.median(times), "rounds": times}
 
 
 def _call(command: list[str], environment: dict[str, str], log: Path, limit: float) -> int | None:

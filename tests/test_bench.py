@@ -106,6 +106,26 @@ def test_every_target_has_a_suite():
     assert all(row["case"] for row in judge([Result(case, rows) for case in cases]))
 
 
+def test_arms_take_turns_and_get_their_median_round(tmp_path, monkeypatch):
+    def ok(seconds):
+        return {"status": "ok", "seconds": seconds, "fastest": seconds, "first_call_seconds": 10 * seconds}
+
+    wrong, spent = {"status": "wrong"}, {"status": "not run"}
+    turns = [("ours", ok(9)), ("plain", ok(2)), ("fla", ok(1))]
+    turns += [("ours", ok(3)), ("plain", ok(4)), ("fla", wrong), ("ours", ok(4)), ("plain", spent)]
+
+    def run(self, case, arm, repeats):
+        expected, row = turns.pop(0)
+        assert arm == expected
+        return row
+
+    monkeypatch.setattr(Runner, "run", run)
+    runner = Runner(repeats=1, timeout=1, deadline=math.inf, jobs=1, logs=tmp_path, rounds=3)
+    rows = dict(runner.rows(replace(CHAIN, arms=("ours", "plain", "fla"))))
+    assert rows["ours"] == ok(9) | {"seconds": 4, "fastest": 3, "rounds": [9, 3, 4]}
+    assert rows["plain"]["seconds"] == 3 and rows["fla"] == wrong
+
+
 @pytest.mark.slow
 def test_a_process_that_fails_or_runs_out_of_time_is_shown_as_such(tmp_path):
     runner = Runner(repeats=1, timeout=300, deadline=math.inf, jobs=2, logs=tmp_path)
