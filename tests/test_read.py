@@ -12,6 +12,13 @@ from attnres_fx.ops import READ, depth_weights, scaled_read
 from tests import reference
 
 
+@pytest.fixture(autouse=True, params=["stacked", "unstacked"])
+def batching(request, monkeypatch):
+    """Large sources are taken one by one."""
+    if request.param == "unstacked":
+        monkeypatch.setattr("attnres_fx.ops.LEAST_UNSTACKED", 0)
+
+
 def operands(count=3, shape=(2, 3, 8), dtype=torch.float64):
     """A query, a gain, then the sources."""
     values = [0.3 * torch.randn(shape[-1]), 1 + 0.3 * torch.randn(shape[-1]), *torch.randn(count, *shape)]
@@ -50,7 +57,7 @@ def test_first_second_and_forward_derivatives():
         return scaled_read(sources, query, gain, 1e-2, 3.0)
 
     inputs = operands(shape=(2, 4))
-    assert torch.autograd.gradcheck(scaled, inputs, check_forward_ad=True)
+    assert torch.autograd.gradcheck(scaled, inputs, check_forward_ad=True, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(scaled, inputs)
 
 
