@@ -64,13 +64,15 @@ def depth_weights(sources: Sequence[Tensor], query: Tensor, gain: Tensor | None,
 
 def _weighted_sum(shares: Tensor, batches: list[Tensor]) -> Tensor:
     """[tokens, 1, d]"""
-    if len(batches) == 1 and _is_eager_cpu(shares):  # a GPU's matmul might round to TF32
-        return torch.bmm(shares.unsqueeze(1), batches[0])
+    if len(batches) == 1:
+        if _is_eager_cpu(shares):  # a GPU's matmul might round to TF32
+            return torch.bmm(shares.unsqueeze(1), batches[0])
+        return (shares.unsqueeze(-1) * batches[0]).sum(1, keepdim=True)
     factors = _factors(shares, batches)
     total = factors[0] * batches[0]
     for factor, values in zip(factors[1:], batches[1:], strict=True):
         total.addcmul_(factor, values)
-    return total.sum(1, keepdim=True) if len(batches) == 1 else total
+    return total
 
 
 def _mix(sources: Sequence[Tensor], direction: Tensor, eps: float, scale: float) -> tuple[Tensor, ...]:

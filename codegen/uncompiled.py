@@ -13,7 +13,8 @@ from attnres_fx.codegen.launch import KERNEL_DTYPES, runs_triton
 from attnres_fx.codegen.precision import wide_dtype
 from attnres_fx.codegen.read_plan import MOST_NEAR, ReadSpec
 from attnres_fx.internals.autograd import is_transformed, needs_plain_backward
-from attnres_fx.internals.eager import holds_own_values, is_forced_eager, unobserved
+from attnres_fx.internals.eager import holds_own_values, is_forced_eager
+from attnres_fx.internals.observe import unseen_by_dispatch_modes
 
 Definition = Callable[[Sequence[Tensor], Tensor, Tensor | None, float, float], Tensor]
 
@@ -42,7 +43,7 @@ def has_kernel(sources: Sequence[Tensor], query: Tensor, gain: Tensor | None) ->
 def _launches_on(device: torch.device) -> bool:
     """Triton needs a C compiler at run time, and an uncompiled model must work without one."""
     try:
-        with unobserved():
+        with unseen_by_dispatch_modes():  # a selective checkpoint would record the trial
             row = torch.ones(16, dtype=torch.float32, device=device)
             _forward([row], row, None, ReadSpec(1.0, 1.0, raw=row.dtype), keep_stats=False)
     except Exception as error:

@@ -9,7 +9,6 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 from torch._C._dynamo import eval_frame
-from torch.utils._python_dispatch import _disable_current_modes
 
 from attnres_fx.errors import StreamError
 
@@ -40,11 +39,6 @@ def holds_own_values(tensor: Tensor) -> bool:
     """False of subclasses, of fake tensors, and of the wrappers that batching and tracing use."""
     plain = type(tensor) is Tensor or type(tensor) is torch.nn.Parameter
     return plain and torch._C._has_storage(tensor) and not torch._is_functional_tensor(tensor)
-
-
-def unobserved() -> Any:
-    """A context in which no dispatch mode, such as a selective checkpoint's, sees the ops."""
-    return _disable_current_modes()
 
 
 def is_forced_eager() -> bool:
