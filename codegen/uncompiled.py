@@ -2,21 +2,20 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from attnres_fx.codegen import kernels
+from attnres_fx.codegen.definition import definition
 from attnres_fx.codegen.launch import KERNEL_DTYPES, runs_triton
 from attnres_fx.codegen.precision import wide_dtype
 from attnres_fx.codegen.read_plan import MOST_NEAR, ReadSpec
 from attnres_fx.internals.autograd import is_transformed, needs_plain_backward
 from attnres_fx.internals.eager import holds_own_values, is_forced_eager
 from attnres_fx.internals.observe import unseen_by_dispatch_modes
-
-Definition = Callable[[Sequence[Tensor], Tensor, Tensor | None, float, float], Tensor]
 
 
 def has_kernel(sources: Sequence[Tensor], query: Tensor, gain: Tensor | None) -> bool:
@@ -66,47 +65,42 @@ def _forward(
 
 class _KernelRead(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, definition: Definition, spec: ReadSpec, *tensors: Any) -> Tensor:
+    def forward(ctx: Any, spec: ReadSpec, *tensors: Any) -> Tensor:
         query, gain, *sources = tensors
         read, stats = _forward(sources, query, gain, spec, keep_stats=True)
         ctx.save_for_backward(stats, *tensors)
-        ctx.definition, ctx.spec = definition, spec
+        ctx.spec = spec
         return read
 
     @staticmethod
     def backward(ctx: Any, d_read: Tensor) -> tuple[Tensor | None, ...]:
         stats, query, gain, *sources = ctx.saved_tensors
         if torch.is_grad_enabled() or is_transformed() or not holds_own_values(d_read):
-            return None, None, *_differentiate(ctx, [query, gain, *sources], d_read)
+            return None, *_differentiate(ctx, [query, gain, *sources], d_read)
         nothing_later = [None] * len(sources)
         d_sources, _, _, _, d_query, d_gain, _, _ = kernels.read_backward(
             sources, None, None, query, gain, None, None, stats, d_read, [], nothing_later, None, *ctx.spec
         )
-        return None, None, d_query, d_gain, *d_sources
+        return None, d_query, d_gain, *d_sources
 
 
 def _differentiate(ctx: Any, tensors: list[Any], d_read: Tensor) -> list[Tensor | None]:
     """The gradients by the definition, through which second derivatives and batching can see."""
-    needed, again = ctx.needs_input_grad[2:], torch.is_grad_enabled()
+    needed, again = ctx.needs_input_grad[1:], torch.is_grad_enabled()
     with torch.enable_grad():
         # Aliases, because a source is computed from earlier ones and only its direct part is wanted.
         aliases = [tensor if tensor is None else tensor.view_as(tensor) for tensor in tensors]
-        read = ctx.definition(aliases[2:], *aliases[:2], ctx.spec.eps, ctx.spec.scale)
+        read = definition(aliases[2:], *aliases[:2], ctx.spec.eps, ctx.spec.scale)
     inputs: list[Any] = [alias for alias, need in zip(aliases, needed, strict=True) if need]
     gradients = iter(torch.autograd.grad(read, inputs, d_read, create_graph=again))
     return [next(gradients) if need else None for need in needed]
 
 
 def kernel_read(
-    definition: Definition,
-    sources: Sequence[Tensor],
-    query: Tensor,
-    gain: Tensor | None,
-    eps: float,
-    scale: float,
+    sources: Sequence[Tensor], query: Tensor, gain: Tensor | None, eps: float, scale: float
 ) -> Tensor:
     """What `definition` gives, where `has_kernel`."""
     spec = ReadSpec(eps, scale, raw=wide_dtype(sources, sources[0].dtype))
     if needs_plain_backward([query, gain, *sources]):
-        return _KernelRead.apply(definition, spec, query, gain, *sources)
+        return _KernelRead.apply(spec, query, gain, *sources)
     return _forward(sources, query, gain, spec, keep_stats=False)[0]

@@ -7,8 +7,9 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import attnres_fx
+from attnres_fx.codegen.definition import depth_weights
 from attnres_fx.errors import LimitError, OptionError
-from attnres_fx.ops import READ, depth_weights, scaled_read
+from attnres_fx.ops import READ, scaled_read
 from tests import reference
 
 
@@ -16,7 +17,7 @@ from tests import reference
 def batching(request, monkeypatch):
     """Large sources are taken one by one."""
     if request.param == "unstacked":
-        monkeypatch.setattr("attnres_fx.ops.LEAST_UNSTACKED", 0)
+        monkeypatch.setattr("attnres_fx.codegen.definition.LEAST_UNSTACKED", 0)
 
 
 def operands(count=3, shape=(2, 3, 8), dtype=torch.float64):

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
 
 from attnres_fx.applied import named_rules
+from attnres_fx.codegen.definition import depth_weights
 from attnres_fx.codegen.precision import wide_dtype
 from attnres_fx.errors import NotAppliedError, OptionError
 from attnres_fx.internals.observe import unseen_by_dispatch_modes
-from attnres_fx.ops import depth_weights
 from attnres_fx.rules import AttnRes, Rule, State
 
 MAGNITUDES = ("stream", "output", "gradient")

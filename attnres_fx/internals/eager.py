@@ -1,5 +1,6 @@
 """Private names of eager torch and of Dynamo that following a live model needs."""
 
+import functools
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -17,17 +18,21 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _CHAIN_RUNNERS = ("live.plant", "live.checkpointing")
 _GRAPH_RUNNERS = ("torch.fx.interpreter", "torch._inductor.", "torch._functorch._aot_autograd.")
 
-
-def function_modes() -> list[Any]:
-    return torch.overrides._get_current_function_mode_stack()
-
-
-def pop_mode() -> Any:
-    return torch._C._pop_torch_function_stack()
+# The stack of function modes.
+count_modes = torch._C._len_torch_function_stack
+mode_at = torch._C._get_function_stack_at
+pop_mode = torch._C._pop_torch_function_stack
+push_mode = torch._C._push_on_torch_function_stack
 
 
-def push_mode(mode: Any) -> None:
-    torch._C._push_on_torch_function_stack(mode)
+def is_watched(operands: tuple[Any, ...]) -> bool:
+    """Whether a tracer, a profiler or a tensor subclass would notice an op on these."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._has_torch_function(operands)
+        or torch._C._is_tracing()
+        or torch._C._autograd._profiler_enabled()
+    )
 
 
 def in_autograd_function() -> bool:
@@ -61,15 +66,26 @@ def require_equal(tensor: Tensor, expected: Tensor, message: str) -> None:
 
 
 def in_compiled_graph() -> bool:
-    """Whether a graph made the current call. A mode has seen such ops once already, in tracing."""
+    """Whether a graph made the current call. A mode has seen such ops once already, in tracing.
+
+    For a helper of `__torch_function__`, whose two frames are skipped.
+    """
     if torch.compiler.is_dynamo_compiling():
         return False
-    frame: FrameType | None = sys._getframe(1)
-    while frame and not (module := frame.f_globals.get("__name__", "")).endswith(_CHAIN_RUNNERS):
-        if module.startswith(_GRAPH_RUNNERS) or frame.f_code.co_filename.startswith("<eval_with_key>"):
-            return True
+    frame: FrameType | None = sys._getframe(2).f_back
+    while frame:
+        if (answer := _runs_graph(frame.f_globals.get("__name__", ""), frame.f_code.co_filename)) is not None:
+            return answer
         frame = frame.f_back
     return False
+
+
+@functools.lru_cache(1024)
+def _runs_graph(module: str, filename: str) -> bool | None:
+    """None where it depends on the caller."""
+    if module.endswith(_CHAIN_RUNNERS):
+        return False
+    return module.startswith(_GRAPH_RUNNERS) or filename.startswith("<eval_with_key>") or None
 
 
 def constant_under_dynamo(function: Function) -> Function:

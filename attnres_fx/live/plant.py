@@ -15,7 +15,7 @@ from attnres_fx.internals import eager
 from attnres_fx.live import checkpointing
 from attnres_fx.live.script import Entry, Layer
 from attnres_fx.live.tensor_parallel import notice_token_shards
-from attnres_fx.live.tracker import Tracker, active_trackers, pause_trackers
+from attnres_fx.live.tracker import Tracker, pause_trackers
 from attnres_fx.rules import Rule
 
 
@@ -73,14 +73,13 @@ def _entries(module: Any) -> tuple[Entry, ...]:
 
 def _playing(base: type[nn.Module], name: str) -> Callable[..., Any]:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        layers = list(self._attnres_layers.values()) if name == "forward" else []
+        entered = []
+        for layer in self._attnres_layers.values() if name == "forward" else ():
+            tracker = _tracker_for(layer, self)
+            entered.append((tracker, tracker.enter(self, layer.visits, args, kwargs)))
         entries = [entry for entry in self._attnres_entries if entry.method == name]
-        if not layers:
-            return _run_chains(entries, getattr(base, name), self, args, kwargs)
-        trackers = [_tracker_for(layer, self) for layer in layers]
-        outers = [tracker.enter(self, layer.visits, args, kwargs) for tracker, layer in zip(trackers, layers)]  # noqa: B905
         output = _run_chains(entries, getattr(base, name), self, args, kwargs)
-        for tracker, outer in zip(trackers, outers):  # noqa: B905
+        for tracker, outer in entered:
             tracker.leave(outer, output)
         return output
 
@@ -119,9 +118,10 @@ def _run_chains(
 
 
 def _tracker_for(layer: Layer, module: nn.Module) -> Tracker:
-    for tracker in active_trackers()[::-1]:
-        if tracker.script.key == layer.key:
-            return tracker
+    for place in range(eager.count_modes() - 1, -1, -1):
+        mode = eager.mode_at(place)
+        if isinstance(mode, Tracker) and mode.script.key == layer.key:
+            return mode
     raise StreamError(
         f"This {type(module).__name__} is a layer of an AttnRes chain, and needs the outputs of the layers "
         f"before it. Call it through {layer.owner}; to checkpoint it, use torch.utils.checkpoint."

@@ -49,6 +49,8 @@ class Tracker(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = _name_of(func)
+        if name == "add" and not kwargs and (step := self._usual_write(args)):
+            return self._write(step, args[step.position], args[1 - step.position], None)
         if name == "unflatten":
             func = torch.unflatten  # Dynamo cannot trace the method's call to super()
         elif name == "tag_activation_checkpoint" and torch.compiler.is_dynamo_compiling():
@@ -122,6 +124,19 @@ class Tracker(TorchFunctionMode):
             if self.anchors_passed == anchor.nth:
                 self.forms = [args[anchor.position]]
             self.anchors_passed += 1
+
+    def _usual_write(self, args: Sequence[Any]) -> Step | None:
+        """The next step, if this add is that write on two like tensors. `_watch` agrees, but takes longer."""
+        if len(args) != 2 or not self.forms or self.cursor == len(self.steps):
+            return None
+        step = self.steps[self.cursor]
+        stream, update = args[step.position], args[1 - step.position]
+        if not step.writes or stream is not self.forms[0] or not isinstance(update, Tensor):
+            return None
+        if stream.shape != update.shape or eager.in_compiled_graph():
+            return None
+        self.cursor += 1
+        return step
 
     def _watch(self, func: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         operands = stream_ops.operands(args, kwargs)
@@ -233,16 +248,17 @@ class Tracker(TorchFunctionMode):
 
 def active_trackers() -> list[Tracker]:
     """Outermost first."""
-    return [mode for mode in eager.function_modes() if isinstance(mode, Tracker)]
+    return [mode for mode in map(eager.mode_at, range(eager.count_modes())) if isinstance(mode, Tracker)]
 
 
 def pause_trackers() -> list[Tracker]:
     """Take the trackers off the top of the mode stack, and return them outermost first."""
     paused: list[Tracker] = []
-    for mode in eager.function_modes()[::-1]:
-        if not isinstance(mode, Tracker) or (mode.script.anchor is not None and not mode.forms):
+    while count := eager.count_modes():
+        mode = eager.mode_at(count - 1)
+        if not isinstance(mode, Tracker) or (not mode.forms and mode.script.anchor is not None):
             break
-        paused.insert(0, eager.pop_mode())
+        paused = [eager.pop_mode(), *paused]
     return paused
 
 

@@ -98,20 +98,21 @@ class Rule(Stamped):
     def _step(
         self, update: Tensor, stream: Tensor, state: State, shards: Shards | None
     ) -> tuple[Tensor, State]:
-        dtype = torch.promote_types(stream.dtype, update.dtype)
-        if update.shape != stream.shape:
+        shape, dtype = stream.shape, stream.dtype
+        if update.shape != shape:
             update = update.expand_as(stream)
         if update.dtype != dtype:
-            update = update.to(dtype)
+            dtype = torch.promote_types(dtype, update.dtype)
+            update = update if update.dtype == dtype else update.to(dtype)
         state = state or self.start(stream)
         if state[0].device != update.device:
             state = tuple(tensor.to(update.device) for tensor in state)
-        if state[0].shape != update.shape:
+        if state[0].shape != shape:
             update = _with_token_shape(update, state[0])
         state = self.write(state, update)
         read = self.read(state) if shards is None else self.read_shard(state, shards)
-        if read.shape != stream.shape:
-            read = read.reshape(stream.shape)
+        if read.shape != shape:
+            read = read.reshape(shape)
         return read if read.dtype == dtype else read.to(dtype), state
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

@@ -14,7 +14,7 @@ class Shards(NamedTuple):
 
 
 def is_distributed(tensor: Tensor) -> bool:
-    return type(tensor) is not Tensor and hasattr(tensor, "device_mesh")
+    return type(tensor) not in (Tensor, torch.nn.Parameter) and hasattr(tensor, "device_mesh")
 
 
 def token_placements(stream: Any) -> tuple[Any, ...]:
@@ -55,8 +55,7 @@ def from_local(local: Tensor, like: Any, placements: tuple[Any, ...]) -> Tensor:
 
 def local_weight(weight: Any, shards: Shards | None) -> Tensor:
     """A plain tensor whose gradient is summed over the ranks that hold different tokens, and no others."""
-    summed = shards is not None and any(shards.split) and weight.requires_grad and torch.is_grad_enabled()
-    if shards is None or not summed:
+    if shards is None or not (any(shards.split) and weight.requires_grad and torch.is_grad_enabled()):
         return weight.full_tensor() if is_distributed(weight) else weight
     from torch.distributed.tensor import DTensor, Partial, Replicate
 
