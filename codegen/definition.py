@@ -9,7 +9,7 @@ from torch import Tensor
 from attnres_fx.codegen.precision import cast, direction_of, wide_dtype, without_autocast
 from attnres_fx.internals.autograd import is_transformed, needs_plain_backward
 
-LEAST_UNSTACKED = 1 << 15  # elements in a source
+LEAST_UNSTACKED = 40_000  # elements in a source
 
 
 def _batches(sources: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -49,12 +49,17 @@ class Launch:
         template = _TEMPLATES.get_template(f"{self.template}.jinja")
         return template.render(name=self.name, arguments=list(self.arguments), **self.settings) + "\n"
 
-    @property
+    @functools.cached_property
     def kernel(self) -> Any:
         key = self.template, *self.arguments, repr(self.settings)  # rendering takes longer than a launch
         if key not in _KERNELS:
             _KERNELS[key] = _load(self.source, self.name)
         return _KERNELS[key]
+
+    def run(self, device: torch.device, programs: int, values: Iterable[Any]) -> None:
+        """Launch the kernel now, with `values` in the order of `arguments`."""
+        with torch.cuda.device(device.index if device.type == "cuda" else -1):
+            self.kernel[(programs,)](*values, num_warps=self.warps, num_stages=self.stages)
 
     @property
     def bytes_moved(self) -> int:
@@ -109,10 +114,7 @@ class TritonRunner(Runner):
         return buffer.clone() if buffer.data_ptr() % 16 else buffer
 
     def launch(self, launch: Launch) -> None:
-        with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
-            launch.kernel[(launch.programs,)](
-                *launch.arguments.values(), num_warps=launch.warps, num_stages=launch.stages
-            )
+        launch.run(self.device, launch.programs, launch.arguments.values())
 
 
 @functools.cache

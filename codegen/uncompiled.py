@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnres_fx.codegen import kernels
+from attnres_fx.codegen import kernels, read_plan
 from attnres_fx.codegen.definition import definition
-from attnres_fx.codegen.launch import KERNEL_DTYPES, runs_triton
+from attnres_fx.codegen.launch import KERNEL_DTYPES, Launch, Runner, runs_triton
 from attnres_fx.codegen.precision import wide_dtype
 from attnres_fx.codegen.read_plan import MOST_NEAR, ReadSpec
 from attnres_fx.internals.autograd import is_transformed, needs_plain_backward
-from attnres_fx.internals.eager import holds_own_values, is_forced_eager
+from attnres_fx.internals.eager import has_dispatch_modes, holds_own_values, is_forced_eager, is_watched
 from attnres_fx.internals.observe import unseen_by_dispatch_modes
 
 
@@ -23,19 +23,14 @@ def has_kernel(sources: Sequence[Tensor], query: Tensor, gain: Tensor | None) ->
     device = query.device
     if not runs_triton(device) or len(sources) > MOST_NEAR or is_transformed():
         return False
-    vectors, first = [query] if gain is None else [query, gain], sources[0]
-    tensors = [*vectors, *sources]
-    shape = first.shape
-    return (
-        all(map(holds_own_values, tensors))
-        and all(tensor.device == device and tensor.dtype in KERNEL_DTYPES for tensor in tensors)
-        and all(source.shape == shape for source in sources)
-        and all(vector.shape == shape[-1:] for vector in vectors)
-        and first.numel() > 0
-        # `apply` runs the model once in this stance, and should not wait for a compiler.
-        and (torch.is_grad_enabled() or not is_forced_eager())
-        and _launches_on(device)
-    )
+    shape = sources[0].shape
+    for tensors, size in ((sources, shape), ((query,) if gain is None else (query, gain), shape[-1:])):
+        for tensor in tensors:
+            alike = holds_own_values(tensor) and tensor.shape == size and tensor.device == device
+            if not alike or tensor.dtype not in KERNEL_DTYPES:
+                return False
+    # `apply` runs the model once in that stance, and should not wait for a compiler.
+    return 0 not in shape and (torch.is_grad_enabled() or not is_forced_eager()) and _launches_on(device)
 
 
 @functools.cache
@@ -54,12 +49,36 @@ def _launches_on(device: torch.device) -> bool:
     return True
 
 
+def _arguments(
+    sources: Sequence[Tensor], query: Tensor, gain: Tensor | None, spec: ReadSpec, keep_stats: bool
+) -> tuple[Any, ...]:
+    return sources, [], None, None, query, gain, None, None, keep_stats, *spec
+
+
+@functools.lru_cache(4096)
+def _planned(width: int, count: int, gained: bool, spec: ReadSpec, keep_stats: bool) -> Launch:
+    """The launch for one token. Planning takes longer than launching, and more tokens only add programs."""
+    launches: list[Launch] = []
+    run = Runner(torch.device("meta"), launches.append)
+    row = run.empty([width], torch.float32)
+    read_plan.read_forward(run, *_arguments([row] * count, row, row if gained else None, spec, keep_stats))
+    return launches[0]
+
+
 def _forward(
     sources: Sequence[Tensor], query: Tensor, gain: Tensor | None, spec: ReadSpec, keep_stats: bool
-) -> tuple[Tensor, Tensor]:
-    _, read, _, stats = kernels.read_forward(
-        sources, [], None, None, query, gain, None, None, keep_stats, *spec
-    )
+) -> tuple[Tensor, Tensor | None]:
+    if has_dispatch_modes() or is_watched(()):
+        _, read, _, stats = kernels.read_forward(*_arguments(sources, query, gain, spec, keep_stats))
+        return read, stats
+    inputs = [tensor.contiguous() for tensor in (*sources, query, gain) if tensor is not None]
+    width = query.shape[0]
+    launch = _planned(width, len(sources), gain is not None, spec, keep_stats)
+    read = torch.empty_like(inputs[0], dtype=spec.raw, memory_format=torch.contiguous_format)
+    tokens, stats = read.numel() // width, None
+    if keep_stats:
+        stats = read.new_empty(tokens, launch.arguments["stats"].shape[1], dtype=torch.float32)
+    launch.run(read.device, tokens, (*inputs, read, *([stats] if keep_stats else []), spec.scale))
     return read, stats
 
 
@@ -100,7 +119,7 @@ def kernel_read(
     sources: Sequence[Tensor], query: Tensor, gain: Tensor | None, eps: float, scale: float
 ) -> Tensor:
     """What `definition` gives, where `has_kernel`."""
-    spec = ReadSpec(eps, scale, raw=wide_dtype(sources, sources[0].dtype))
+    spec = ReadSpec(float(eps), float(scale), raw=wide_dtype(sources, sources[0].dtype))
     if needs_plain_backward([query, gain, *sources]):
         return _KernelRead.apply(spec, query, gain, *sources)
     return _forward(sources, query, gain, spec, keep_stats=False)[0]

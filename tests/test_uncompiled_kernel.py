@@ -9,7 +9,7 @@ pytest.importorskip("triton")
 
 import attnres_fx
 from attnres_fx.codegen import uncompiled
-from attnres_fx.codegen.launch import TritonRunner
+from attnres_fx.codegen.launch import Launch
 from attnres_fx.ops import READ
 from tests import models, reference
 from tests.chains import Chain, errors
@@ -20,9 +20,9 @@ from tests.without_gpu import interpreted, jit_compiled
 @pytest.fixture
 def launches(monkeypatch):
     """The kernels launched so far. The CPU passes for a GPU."""
-    names, launch, runs_triton = [], TritonRunner.launch, uncompiled.runs_triton
+    names, launch, runs_triton = [], Launch.run, uncompiled.runs_triton
     monkeypatch.setattr(uncompiled, "runs_triton", lambda device: device.type == "cpu" or runs_triton(device))
-    monkeypatch.setattr(TritonRunner, "launch", lambda *pair: (names.append(pair[1].template), launch(*pair)))
+    monkeypatch.setattr(Launch, "run", lambda *args: (names.append(args[0].template), launch(*args)))
     uncompiled._launches_on.cache_clear()
     return names
 
@@ -49,6 +49,15 @@ def assert_matches(measure, inputs, function=read, definition=textbook, toleranc
 def test_one_launch_forward_and_two_backward(device, launches, count, shape):
     assert_matches(with_gradients, on(device, count, shape))
     assert launches == ["read_forward", "read_backward", "sum_shares"]
+
+
+def test_a_kept_plan_serves_other_tokens_and_dtypes_as_the_op_does(device, launches):
+    for shape, dtype in (((1, 24), torch.float32), ((2, 5, 24), torch.float32), ((3, 24), torch.float16)):
+        inputs = on(device, 3, shape, dtype=dtype)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            expected = with_gradients(read, inputs)
+        assert {"attnres::read", "attnres::read_forward"} <= {event.name for event in profile.events()}
+        torch.testing.assert_close(with_gradients(read, inputs), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -155,7 +164,7 @@ def test_a_triton_that_cannot_launch_costs_only_speed(launches, monkeypatch):
     def no_compiler(*_):
         raise RuntimeError("Failed to find C compiler")
 
-    monkeypatch.setattr(TritonRunner, "launch", no_compiler)
+    monkeypatch.setattr(Launch, "run", no_compiler)
     with interpreted(), pytest.warns(UserWarning, match="C compiler"):
         assert_matches(with_gradients, on("cpu"))
 

@@ -35,6 +35,10 @@ def is_watched(operands: tuple[Any, ...]) -> bool:
     )
 
 
+def has_dispatch_modes() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
 def in_autograd_function() -> bool:
     """Only an autograd.Function's forward turns off forward-mode gradients outside inference mode."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
@@ -47,9 +51,7 @@ def holds_own_values(tensor: Tensor) -> bool:
 
 
 def is_forced_eager() -> bool:
-    from torch._dynamo import eval_frame
-
-    return eval_frame._stance.stance == "force_eager"
+    return torch._dynamo.eval_frame._stance.stance == "force_eager"
 
 
 def require_equal(tensor: Tensor, expected: Tensor, message: str) -> None:
