@@ -75,7 +75,9 @@ def read_forward(
     arguments = numbered("source", sources) | numbered("addend", addends)
     arguments |= present(far=far, far_lse=far_lse, query=query, gain=gain, weight=weight, bias=bias)
     arguments |= present(summed=summed, raw=raw, normed=normed, stats=stats, scale=spec.scale)
-    settings = spec._asdict() | dict(width=width, block=block, batches=batches)
+    # A loop takes all batches but the last. It selects among their pointers, which must have one type.
+    looped = len(batches) > 2 and len({source.dtype for source in sources[: batches[-1][0]]}) == 1
+    settings = spec._asdict() | dict(width=width, block=block, batches=batches, looped=looped)
     run.launch(Launch("read_forward", tokens, arguments, settings, warps))
     return summed, raw, normed, stats
 

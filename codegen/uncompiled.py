@@ -56,12 +56,14 @@ def _arguments(
 
 
 @functools.lru_cache(4096)
-def _planned(width: int, count: int, gained: bool, spec: ReadSpec, keep_stats: bool) -> Launch:
+def _planned(
+    width: int, dtypes: tuple[torch.dtype, ...], gained: bool, spec: ReadSpec, keep_stats: bool
+) -> Launch:
     """The launch for one token. Planning takes longer than launching, and more tokens only add programs."""
     launches: list[Launch] = []
     run = Runner(torch.device("meta"), launches.append)
-    row = run.empty([width], torch.float32)
-    read_plan.read_forward(run, *_arguments([row] * count, row, row if gained else None, spec, keep_stats))
+    rows = [run.empty([width], dtype) for dtype in dtypes]
+    read_plan.read_forward(run, *_arguments(rows, rows[0], rows[0] if gained else None, spec, keep_stats))
     return launches[0]
 
 
@@ -72,8 +74,8 @@ def _forward(
         _, read, _, stats = kernels.read_forward(*_arguments(sources, query, gain, spec, keep_stats))
         return read, stats
     inputs = [tensor.contiguous() for tensor in (*sources, query, gain) if tensor is not None]
-    width = query.shape[0]
-    launch = _planned(width, len(sources), gain is not None, spec, keep_stats)
+    width, dtypes = query.shape[0], tuple([source.dtype for source in sources])
+    launch = _planned(width, dtypes, gain is not None, spec, keep_stats)
     read = torch.empty_like(inputs[0], dtype=spec.raw, memory_format=torch.contiguous_format)
     tokens, stats = read.numel() // width, None
     if keep_stats:

@@ -12,6 +12,7 @@ from attnres_fx.codegen.launch import Runner
 from attnres_fx.codegen.read_plan import ReadSpec
 from attnres_fx.codegen.steps import score_sources, stack_directions
 from tests.chains import Chain, Passes, errors
+from tests.reference import relative_error
 from tests.without_gpu import CudaOutput, build, interpreted
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -30,6 +31,7 @@ def interpreted_errors(model, x, schedule="two_phase", wrap=lambda run: run):
         ("two_phase", dict(writes=4, block=2, norm="offset", width=1536)),
         ("two_phase", dict(writes=20, block=20, norm="bare", width=5)),
         ("direct", dict(writes=4, block=1, width=7168)),
+        ("direct", dict(writes=10, block=1, width=4100)),
         ("direct", dict(writes=14, block=1, width=8)),
     ],
 )
@@ -136,6 +138,35 @@ def test_builds_for_sm90_with_wide_accesses_and_no_atomics(shape, spill):
         if launch.template != "sum_shares":
             assert re.search(r"st\.global\.v4", kernel.ptx), launch.name
             assert not re.search(r"(ld|st)\.global\S*\.b16", kernel.ptx), launch.name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("width", "count"), [(4096, 24), (7168, 9), (7168, 32)])
+def test_a_read_of_many_sources_spills_nothing(width, count):
+    launches, row = [], torch.empty(16, width, dtype=BF16, device="meta")
+    run, spec = Runner(row.device, launches.append), ReadSpec(1e-6, 1.0, raw=BF16)
+    read_plan.read_forward(run, [row] * count, [], None, None, row[0], row[0], None, None, True, *spec)
+    kernel = build(launches[0])
+    assert kernel.spilled == 0 and not re.search(r"ld\.global\S*\.b16", kernel.ptx)
+
+
+def test_interpreted_loop_over_near_sources_merges_a_far_mix():
+    far, *sources = torch.randn(28, 3, 8)
+    query, far_lse, spec = torch.randn(8), 3 * torch.randn(3), ReadSpec(1e-6, 1.0, raw=FP32)
+    with interpreted():
+        found = kernels.read_forward(sources, [], far, far_lse, query, None, None, None, False, *spec)[1]
+    scores = torch.nn.functional.rms_norm(torch.stack(sources).double(), (8,), eps=1e-6) @ query.double()
+    weights = torch.cat([scores, far_lse[None]]).softmax(0)
+    torch.testing.assert_close(found, (weights[..., None] * torch.stack([*sources, far])).sum(0).float())
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_cuda_output_loops_over_many_sources():
+    model, x = Opaque(writes=8, block=1, width=4100, fanout=1), torch.randn(1, 1, 4100)
+    output, run = through_cuda_output(model, "auto")
+    assert relative_error(run(x), model.textbook()(x.double())) < 1e-4
+    assert "for first in" in output.codes[0] and output.build_ours()
 
 
 def through_cuda_output(model, schedule, **settings):

@@ -80,6 +80,19 @@ def test_odd_operands(device, launches):
     assert "read_backward" in launches
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("narrow", [0, 8])
+def test_many_wide_sources_of_two_dtypes_build_and_match(launches, narrow):
+    inputs = on("cpu", 9, (2, 7168))
+    inputs[2 + narrow] = inputs[2 + narrow].bfloat16()
+    with torch.no_grad():
+        with jit_compiled():
+            read(*inputs)
+        with interpreted():
+            assert_matches(lambda function, inputs: [function(*inputs)], inputs)
+    assert launches.count("read_forward") == 3  # the first is a trial
+
+
 def second_derivatives(function, inputs):
     query, gain, first, second = inputs
     output = function(query, gain.detach(), first, second * first.sin())
