@@ -110,8 +110,8 @@ def _differentiate(ctx: Any, tensors: list[Any], d_read: Tensor) -> list[Tensor 
     needed, again = ctx.needs_input_grad[1:], torch.is_grad_enabled()
     with torch.enable_grad():
         # Aliases, because a source is computed from earlier ones and only its direct part is wanted.
-        aliases = [tensor if tensor is None else tensor.view_as(tensor) for tensor in tensors]
-        read = definition(aliases[2:], *aliases[:2], ctx.spec.eps, ctx.spec.scale)
+        aliases: list[Any] = [tensor if tensor is None else tensor.view_as(tensor) for tensor in tensors]
+        read = definition(aliases[2:], aliases[0], aliases[1], ctx.spec.eps, ctx.spec.scale)
     inputs: list[Any] = [alias for alias, need in zip(aliases, needed, strict=True) if need]
     gradients = iter(torch.autograd.grad(read, inputs, d_read, create_graph=again))
     return [next(gradients) if need else None for need in needed]
