@@ -47,7 +47,7 @@ def custom_functions(outputs: Iterable[Tensor]) -> set[str]:
             pending += [following for following, _ in step.next_functions]
     functions = {step._forward_cls for step in seen if hasattr(step, "_forward_cls")}
     # One that runs inside an op, as the read's and a custom op's do, stays in the graph with that op.
-    names = {function.__name__ for function in functions if function.__module__ != "attnres_fx.ops"}
+    names = {each.__name__ for each in functions if not each.__module__.startswith("attnres_fx.codegen.")}
     return {name for name in names if not name.startswith("GeneratedBackwardFor")}
 
 
