@@ -96,7 +96,7 @@ def definition(
     """`scale` times the read."""
     dtype = wide_dtype(sources, sources[0].dtype)
     with without_autocast(query):
-        direction = direction_of(query, gain, dtype if dtype is torch.float64 else torch.float32)
+        direction = direction_of(query, gain, torch.promote_types(dtype, torch.float32))
         if needs_plain_backward([direction, *sources]):
             mixed = _LeanRead.apply(eps, scale, direction, *sources)
         else:

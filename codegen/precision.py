@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_NO_CHANGE = contextlib.nullcontext()
-
 
 def wide_dtype(tensors: Iterable[Tensor | None], least: torch.dtype = torch.float32) -> torch.dtype:
     for tensor in tensors:
@@ -18,7 +16,7 @@ def wide_dtype(tensors: Iterable[Tensor | None], least: torch.dtype = torch.floa
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor if tensor.dtype is dtype else tensor.to(dtype)  # a read of one token is bound by op count
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)  # a read of one token is bound by op count
 
 
 def direction_of(query: Tensor, gain: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -27,6 +25,6 @@ def direction_of(query: Tensor, gain: Tensor | None, dtype: torch.dtype) -> Tens
 
 def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
     kind = "cpu" if tensor.is_cpu else tensor.device.type
-    if (kind in ("cpu", "cuda") or torch.amp.is_autocast_available(kind)) and torch.is_autocast_enabled(kind):
+    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
         return torch.autocast(kind, enabled=False)
-    return _NO_CHANGE
+    return contextlib.nullcontext()

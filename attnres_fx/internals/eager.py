@@ -1,6 +1,5 @@
 """Private names of eager torch and of Dynamo that following a live model needs."""
 
-import functools
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -68,26 +67,15 @@ def require_equal(tensor: Tensor, expected: Tensor, message: str) -> None:
 
 
 def in_compiled_graph() -> bool:
-    """Whether a graph made the current call. A mode has seen such ops once already, in tracing.
-
-    For a helper of `__torch_function__`, whose two frames are skipped.
-    """
+    """Whether a graph made the current call. A mode has seen such ops once already, in tracing."""
     if torch.compiler.is_dynamo_compiling():
         return False
-    frame: FrameType | None = sys._getframe(2).f_back
-    while frame:
-        if (answer := _runs_graph(frame.f_globals.get("__name__", ""), frame.f_code.co_filename)) is not None:
-            return answer
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not (module := frame.f_globals.get("__name__", "")).endswith(_CHAIN_RUNNERS):
+        if module.startswith(_GRAPH_RUNNERS) or frame.f_code.co_filename.startswith("<eval_with_key>"):
+            return True
         frame = frame.f_back
     return False
-
-
-@functools.lru_cache(1024)
-def _runs_graph(module: str, filename: str) -> bool | None:
-    """None where it depends on the caller."""
-    if module.endswith(_CHAIN_RUNNERS):
-        return False
-    return module.startswith(_GRAPH_RUNNERS) or filename.startswith("<eval_with_key>") or None
 
 
 def constant_under_dynamo(function: Function) -> Function:

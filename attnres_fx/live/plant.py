@@ -15,7 +15,7 @@ from attnres_fx.internals import eager
 from attnres_fx.live import checkpointing
 from attnres_fx.live.script import Entry, Layer
 from attnres_fx.live.tensor_parallel import notice_token_shards
-from attnres_fx.live.tracker import Tracker, pause_trackers
+from attnres_fx.live.tracker import Tracker, active_trackers, pause_trackers
 from attnres_fx.rules import Rule
 
 
@@ -118,10 +118,9 @@ def _run_chains(
 
 
 def _tracker_for(layer: Layer, module: nn.Module) -> Tracker:
-    for place in range(eager.count_modes() - 1, -1, -1):
-        mode = eager.mode_at(place)
-        if isinstance(mode, Tracker) and mode.script.key == layer.key:
-            return mode
+    for tracker in active_trackers()[::-1]:
+        if tracker.script.key == layer.key:
+            return tracker
     raise StreamError(
         f"This {type(module).__name__} is a layer of an AttnRes chain, and needs the outputs of the layers "
         f"before it. Call it through {layer.owner}; to checkpoint it, use torch.utils.checkpoint."

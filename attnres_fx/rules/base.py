@@ -7,6 +7,7 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
+from attnres_fx.codegen.precision import cast
 from attnres_fx.errors import StreamError
 from attnres_fx.rules.shards import Shards, from_local, is_distributed, to_local, token_placements
 from attnres_fx.rules.stamp import Stamped
@@ -103,7 +104,7 @@ class Rule(Stamped):
             update = update.expand_as(stream)
         if update.dtype != dtype:
             dtype = torch.promote_types(dtype, update.dtype)
-            update = update if update.dtype == dtype else update.to(dtype)
+            update = cast(update, dtype)
         state = state or self.start(stream)
         if state[0].device != update.device:
             state = tuple(tensor.to(update.device) for tensor in state)
@@ -113,7 +114,7 @@ class Rule(Stamped):
         read = self.read(state) if shards is None else self.read_shard(state, shards)
         if read.shape != shape:
             read = read.reshape(shape)
-        return read if read.dtype == dtype else read.to(dtype), state
+        return cast(read, dtype), state
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # A model's own init does not know these parameters, so `to_empty` must not leave them as garbage.
