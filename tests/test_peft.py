@@ -1,4 +1,6 @@
 import copy
+import subprocess
+import sys
 
 import peft
 import pytest
@@ -70,6 +72,17 @@ def test_trained_queries_travel_with_the_adapter(tmp_path, base, build):
     model.merge_and_unload().save_pretrained(tmp_path / "merged")
     merged = attnres_fx.from_pretrained(tmp_path / "merged")
     assert reference.relative_error(expected, ByHand(merged)(IDS)) < 1e-5
+
+
+@pytest.mark.slow
+def test_a_state_dict_function_imported_before_apply_saves_the_reads():
+    script = """
+from peft.utils import get_peft_model_state_dict
+from tests.test_peft import llama, unfrozen_by_hand
+model = unfrozen_by_hand(llama())
+print(sum(key.endswith(".query") for key in get_peft_model_state_dict(model)))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split()[-1] == "6"
 
 
 @pytest.mark.parametrize("build", [before, after_plain_config])

@@ -31,7 +31,7 @@ REASONS = {
 # What each add on the stream is, in turn: a write, a part of the next write, or the input of a branch.
 ADDS = {"cohere": "pw", "longcat_flash": "wwwpw", "zamba2": "wbww"}
 # T5's sublayers (block.0.layer.0) and Swin's stages (which have blocks) start no chain.
-FIRST_LAYER = re.compile(r"(^|\.)(layers|(?<!\d\.)layer|blocks|block|h)\.0$")
+FIRST_LAYER = re.compile(r"(^|\.)(layers|(?<!\d\.)layer|blocks|transformer_blocks|block|h)\.0$")
 
 
 class HandRewrite(TorchFunctionMode):

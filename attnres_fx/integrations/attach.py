@@ -1,5 +1,6 @@
 """What `apply` sets up so that no save loses the reads and no load misreads them."""
 
+import inspect
 import sys
 from typing import Any
 
@@ -7,7 +8,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from attnres_fx.applied import named_rules
-from attnres_fx.integrations import accelerate, adapters, huggingface
+from attnres_fx.integrations import accelerate, adapters, diffusers, huggingface
 from attnres_fx.options import Options
 from attnres_fx.rules.stamp import check_stamps
 
@@ -52,6 +53,7 @@ class _Libraries:
     def __init__(self) -> None:
         self.waiting = {
             ("transformers.modeling_utils", "PreTrainedModel"): _wrap_transformers,
+            ("diffusers.configuration_utils", "ConfigMixin"): _wrap_diffusers,
             ("huggingface_hub.hub_mixin", "PyTorchModelHubMixin"): _wrap_hub_mixin,
             ("peft", "get_peft_model_state_dict"): _wrap_peft,
             ("accelerate.utils", "DynamoBackend"): accelerate.admit_backend,
@@ -74,17 +76,27 @@ def _wrap_transformers() -> None:
     PreTrainedModel.save_pretrained = huggingface.recording(PreTrainedModel.save_pretrained)
 
 
+def _wrap_diffusers() -> None:
+    from diffusers import ConfigMixin
+
+    ConfigMixin.to_json_file = diffusers.recording(ConfigMixin.to_json_file)
+
+
 def _wrap_hub_mixin() -> None:
     mixin = sys.modules["huggingface_hub.hub_mixin"].PyTorchModelHubMixin
     mixin._save_pretrained = huggingface.saving_apart(mixin._save_pretrained)
 
 
 def _wrap_peft() -> None:
-    import peft.functional
+    """Training scripts import the function by name at their top, long before `apply`."""
+    from peft import get_peft_model_state_dict as original
 
-    wrapped = adapters.including_reads(peft.get_peft_model_state_dict)
-    for module in (peft, peft.functional, peft.peft_model, peft.utils):
-        module.get_peft_model_state_dict = wrapped
+    wrapped = adapters.including_reads(original)
+    for name, module in list(sys.modules.items()):
+        # A tuner calls it to do arithmetic on its own weights. A static look-up wakes no lazy module.
+        holds_it = inspect.getattr_static(module, "get_peft_model_state_dict", None) is original
+        if holds_it and not name.startswith("peft.tuners."):
+            vars(module)["get_peft_model_state_dict"] = wrapped
 
 
 _LIBRARIES = _Libraries()

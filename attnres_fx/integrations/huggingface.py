@@ -12,7 +12,7 @@ from attnres_fx.saving.record import RECORD_KEY, record_of
 # transformers reads this as the name of the weights file, and quotes it when it fails.
 # The config itself still loads, which Trainer, tokenizers and PEFT need.
 REFUSAL_KEY = "transformers_weights"
-_REFUSAL = "This model has Attention Residuals. Load it with attnres_fx.from_pretrained(folder)"
+REFUSAL = "This model has Attention Residuals. Load it with attnres_fx.from_pretrained(folder)"
 
 
 def recording(save_pretrained: Callable[..., Any]) -> Callable[..., Any]:
@@ -57,10 +57,10 @@ def saving_apart(save_weights: Callable[..., None]) -> Callable[..., None]:
 def _mark(file: Path, record: dict[str, Any]) -> None:
     def refusing(entries: dict[str, Any]) -> dict[str, Any]:
         """A tower of a composite model can be loaded alone, from its own part of the config."""
-        return {**entries, REFUSAL_KEY: _REFUSAL} if "model_type" in entries else entries
+        return {**entries, REFUSAL_KEY: REFUSAL} if "model_type" in entries else entries
 
     config = json.loads(file.read_bytes(), object_hook=refusing)
-    config |= {RECORD_KEY: record, REFUSAL_KEY: _REFUSAL}
+    config |= {RECORD_KEY: record, REFUSAL_KEY: REFUSAL}
     file.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
 
 
