@@ -132,15 +132,16 @@ def read_backward(
         PREFETCH_BYTES // row_bytes, 2 * PREFETCH_BYTES * warps // RESIDENT_WARPS // row_bytes, 2
     )
     stages = 1 + prefetched if columns <= 8 and len(batches) == 1 else 1
+    # Wide rows spill less if the query and the norm's weight are loaded for each token. Not so in batches.
+    holds_vectors = columns <= 8 or len(batches) > 1
 
     arguments = rows | present(far_lse=far_lse, query=query, gain=gain, weight=weight, stats=stats)
     arguments |= numbered("d_source", d_sources) | present(
         d_narrow=d_narrow, d_far=d_far, d_far_lse=d_far_lse
     )
     arguments |= shares | dict(tokens=tokens, scale=spec.scale)
-    settings = spec._asdict() | dict(
-        width=width, block=block, batches=batches, normed_grads=len(d_normed), stages=stages
-    )
+    settings = spec._asdict() | dict(width=width, block=block, batches=batches, normed_grads=len(d_normed))
+    settings |= dict(stages=stages, holds_vectors=holds_vectors)
     run.launch(Launch("read_backward", programs, arguments, settings, warps))
     sum_shares(run, list(shares.values()), list(totals.values()))
     return d_sources, d_narrow, d_far, d_far_lse, *d_parameters.values()

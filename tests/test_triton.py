@@ -8,7 +8,7 @@ import torch
 pytest.importorskip("triton")
 
 from attnres_fx.codegen import kernels, mix_plan, read_plan, score_plan
-from attnres_fx.codegen.launch import Runner
+from attnres_fx.codegen.launch import H100_PROCESSORS, Runner
 from attnres_fx.codegen.read_plan import ReadSpec
 from attnres_fx.codegen.steps import score_sources, stack_directions
 from tests.chains import Chain, Passes, errors
@@ -30,6 +30,7 @@ def interpreted_errors(model, x, schedule="two_phase", wrap=lambda run: run):
         ("two_phase", dict(writes=8, block=1, norm="unknown", width=131)),
         ("two_phase", dict(writes=4, block=2, norm="offset", width=1536)),
         ("two_phase", dict(writes=20, block=20, norm="bare", width=5)),
+        ("two_phase", dict(writes=4, block=4, norm="offset", width=4100)),
         ("direct", dict(writes=4, block=1, width=7168)),
         ("direct", dict(writes=10, block=1, width=4100)),
         ("direct", dict(writes=14, block=1, width=8)),
@@ -126,7 +127,7 @@ def planned(width, dtype, near=2, far=7, reads=6, tokens=16_384):
         (dict(width=2048, dtype=BF16), 0),
         (dict(width=4096, dtype=FP16, reads=12), 64),
         (dict(width=768, dtype=FP32), 64),
-        (dict(width=7168, dtype=BF16, near=1, reads=24, tokens=4096), 256),
+        (dict(width=7168, dtype=BF16, near=1, reads=24, tokens=4096), 96),
     ],
 )
 def test_builds_for_sm90_with_wide_accesses_and_no_atomics(shape, spill):
@@ -138,6 +139,14 @@ def test_builds_for_sm90_with_wide_accesses_and_no_atomics(shape, spill):
         if launch.template != "sum_shares":
             assert re.search(r"st\.global\.v4", kernel.ptx), launch.name
             assert not re.search(r"(ld|st)\.global\S*\.b16", kernel.ptx), launch.name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("width", "dtype"), [(768, BF16), (2048, BF16), (2048, FP32)])
+def test_all_programs_of_a_block_read_fit_on_the_device_at_once(width, dtype):
+    launch = next(launch for launch in planned(width, dtype) if launch.template == "read_backward")
+    threads = launch.programs // H100_PROCESSORS * launch.warps * 32
+    assert threads * build(launch).registers <= 65_536
 
 
 @pytest.mark.slow
