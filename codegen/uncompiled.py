@@ -17,11 +17,15 @@ from attnres_fx.internals.autograd import is_transformed, needs_plain_backward
 from attnres_fx.internals.eager import has_dispatch_modes, holds_own_values, is_forced_eager, is_watched
 from attnres_fx.internals.observe import unseen_by_dispatch_modes
 
+MOST_LOOPED = 128  # sources
+
 
 def has_kernel(sources: Sequence[Tensor], query: Tensor, gain: Tensor | None) -> bool:
     """Tracers, `torch.func` and tensor subclasses must see the read's definition."""
     device = query.device
-    if not runs_triton(device) or len(sources) > MOST_NEAR or is_transformed():
+    if not runs_triton(device) or is_transformed():
+        return False
+    if len(sources) > MOST_NEAR and not _can_loop(sources, query, gain):
         return False
     shape = sources[0].shape
     for tensors, size in ((sources, shape), ((query,) if gain is None else (query, gain), shape[-1:])):
@@ -31,6 +35,12 @@ def has_kernel(sources: Sequence[Tensor], query: Tensor, gain: Tensor | None) ->
                 return False
     # `apply` runs the model once in that stance, and should not wait for a compiler.
     return 0 not in shape and (torch.is_grad_enabled() or not is_forced_eager()) and _launches_on(device)
+
+
+def _can_loop(sources: Sequence[Tensor], query: Tensor, gain: Tensor | None) -> bool:
+    """Only the forward kernel loops, and only over one dtype. Unrolled, so many sources would spill."""
+    alike = len({source.dtype for source in sources}) == 1
+    return alike and len(sources) <= MOST_LOOPED and not needs_plain_backward([query, gain, *sources])
 
 
 @functools.cache

@@ -150,7 +150,7 @@ def test_all_programs_of_a_block_read_fit_on_the_device_at_once(width, dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("width", "count"), [(4096, 24), (7168, 9), (7168, 32)])
+@pytest.mark.parametrize(("width", "count"), [(4096, 24), (7168, 9), (7168, 32), (4096, 65)])
 def test_a_read_of_many_sources_spills_nothing(width, count):
     launches, row = [], torch.empty(16, width, dtype=BF16, device="meta")
     run, spec = Runner(row.device, launches.append), ReadSpec(1e-6, 1.0, raw=BF16)

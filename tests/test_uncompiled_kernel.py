@@ -51,6 +51,13 @@ def test_one_launch_forward_and_two_backward(device, launches, count, shape):
     assert launches == ["read_forward", "read_backward", "sum_shares"]
 
 
+@pytest.mark.parametrize(("count", "kernels"), [(33, 1), (65, 1), (128, 1), (129, 0)])
+@torch.no_grad()
+def test_inference_takes_more_sources_than_training(device, launches, count, kernels):
+    assert_matches(lambda function, inputs: [function(*inputs)], on(device, count, (2, 40)))
+    assert launches == ["read_forward"] * kernels
+
+
 def test_a_kept_plan_serves_other_tokens_and_dtypes_as_the_op_does(device, launches):
     for shape, dtype in (((1, 24), torch.float32), ((2, 5, 24), torch.float32), ((3, 24), torch.float16)):
         inputs = on(device, 3, shape, dtype=dtype)
