@@ -154,7 +154,8 @@ def test_all_programs_of_a_block_read_fit_on_the_device_at_once(width, dtype):
 def test_a_read_of_many_sources_spills_nothing(width, count):
     launches, row = [], torch.empty(16, width, dtype=BF16, device="meta")
     run, spec = Runner(row.device, launches.append), ReadSpec(1e-6, 1.0, raw=BF16)
-    read_plan.read_forward(run, [row] * count, [], None, None, row[0], row[0], None, None, True, *spec)
+    trains = count <= read_plan.MOST_NEAR
+    read_plan.read_forward(run, [row] * count, [], None, None, row[0], row[0], None, None, trains, *spec)
     kernel = build(launches[0])
     assert kernel.spilled == 0 and not re.search(r"ld\.global\S*\.b16", kernel.ptx)
 
