@@ -37,7 +37,8 @@ def from_pretrained(
     library = library_of(config := source.config())
     if RECORD_KEY not in config:
         raise CheckpointError(
-            f"{source.name} holds no AttnRes model. Load it with {library.name}, then call attnres_fx.apply."
+            f"{source.name} holds no AttnRes model, by its config. Load it with {library.name} and call "
+            "attnres_fx.apply. If its weights have attnres_ keys, then pass them to load_state_dict."
         )
     rewrites = rewrites_in(config[RECORD_KEY], rule)
     saved = _rule_tensors(map(source.require, library.weight_files(source, kwargs.get("variant"))))
