@@ -1,5 +1,4 @@
 import copy
-import json
 
 import diffusers
 import peft
@@ -11,9 +10,9 @@ import attnres_fx
 from attnres_fx.errors import CheckpointError
 from tests.reference import relative_error
 from tests.stacks import assert_same_state, trained
+from tests.test_from_pretrained import REFUSED
 from tests.test_zoo import HandRewrite
 
-REFUSED = r"attnres_fx\.from_pretrained"
 DiT, Wan = diffusers.DiTTransformer2DModel, diffusers.WanTransformer3DModel
 STEPS = torch.tensor([1, 2])
 
@@ -98,7 +97,7 @@ def test_a_folder_without_a_record_opens_by_its_state_dict(tmp_path):
     """As versions up to 0.1.2 wrote it."""
     model, inputs = dit()
     trained(model, inputs).save_pretrained(tmp_path)
-    (tmp_path / "config.json").write_text(json.dumps(json.loads(model.to_json_string())))
+    (tmp_path / "config.json").write_text(model.to_json_string())
     restored = attnres_fx.apply(DiT.from_pretrained(tmp_path), inputs, block_size=2)
     restored.load_state_dict(load_file(tmp_path / "diffusion_pytorch_model.safetensors"))
     assert_same_state(restored, model.state_dict())

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from attnres_fx.applied import named_rules
-from attnres_fx.integrations.huggingface import REFUSAL
+from attnres_fx.integrations.huggingface import REFUSAL, write_config
 from attnres_fx.saving.record import RECORD_KEY, record_of
 
 # diffusers quotes a quantisation method that it does not know. `from_config` ignores the entry.
@@ -30,7 +30,7 @@ def recording(to_json_file: Callable[..., None]) -> Callable[..., None]:
         if has_reads:
             refusal = {"quant_method": REFUSAL, "actual": config.get(_QUANTISATION)}
             config |= {RECORD_KEY: record_of(owner), _QUANTISATION: refusal}
-        file.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+        write_config(file, config)
 
     return method
 

@@ -61,6 +61,10 @@ def _mark(file: Path, record: dict[str, Any]) -> None:
 
     config = json.loads(file.read_bytes(), object_hook=refusing)
     config |= {RECORD_KEY: record, REFUSAL_KEY: REFUSAL}
+    write_config(file, config)
+
+
+def write_config(file: Path, config: dict[str, Any]) -> None:
     file.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
 
 
