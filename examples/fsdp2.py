@@ -5,6 +5,7 @@ torchrun --standalone --nproc-per-node 2 examples/fsdp2.py --out runs/fsdp2 --co
 
 import argparse
 import os
+import time
 from pathlib import Path
 
 import torch
@@ -78,8 +79,9 @@ def main() -> None:
 
     if first < args.steps:
         dcp.save(snapshot(args.steps), checkpoint_id=args.out / f"step-{args.steps:08}")
-    dist.barrier()  # gloo can abort an exit that comes right after a collective on tensors
+    dist.barrier()
     dist.destroy_process_group()
+    time.sleep(1)  # DTensor keeps gloo's threads alive, and one that frees a tensor during exit aborts
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import functools
 import json
 import sys
+import time
 import traceback
 from datetime import timedelta
 from pathlib import Path
@@ -297,8 +298,9 @@ def main(folder, rank, ranks, *prefixes):
             except (Exception, pytest.fail.Exception, dcp.CheckpointException):
                 failures[name] = traceback.format_exc()
             Path(folder, f"{rank}.json").write_text(json.dumps(failures))
-    dist.barrier()  # gloo can abort an exit that comes right after a collective on tensors
+    dist.barrier()
     dist.destroy_process_group()
+    time.sleep(1)  # DTensor keeps gloo's threads alive, and one that frees a tensor during exit aborts
 
 
 if __name__ == "__main__":
