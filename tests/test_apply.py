@@ -1,4 +1,5 @@
 import math
+import types
 
 import pytest
 import torch
@@ -105,6 +106,30 @@ def test_explain_changes_nothing():
     attnres_fx.explain(model)
     assert snapshot(model) == before and model.trunk.layers[0].seen == []
     assert torch.equal(torch.get_rng_state(), seed)
+
+
+class PacksForInference(Block):
+    """As bitsandbytes' 4-bit layers do on the CPU, after which they pass on no gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.value.weight.layout_record = types.SimpleNamespace(packed=False)
+
+    def forward(self, x):
+        weight = self.value.weight
+        if not self.training and not weight.layout_record.packed:
+            weight.data, weight.layout_record.packed, weight.was_run = weight.data.flip(0), True, True
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("call", [attnres_fx.explain, attnres_fx.apply])
+def test_weights_that_a_run_replaces_are_put_back(call):
+    model = Net(PacksForInference)
+    weight = model.trunk.layers[1].value.weight
+    before, address = weight.detach().clone(), weight.data_ptr()
+    call(model)
+    assert torch.equal(weight, before) and weight.data_ptr() == address
+    assert not weight.layout_record.packed and not hasattr(weight, "was_run")
 
 
 def test_explain_shows_the_plan():

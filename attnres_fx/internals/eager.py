@@ -49,6 +49,11 @@ def holds_own_values(tensor: Tensor) -> bool:
     return plain and torch._C._has_storage(tensor) and not torch._is_functional_tensor(tensor)
 
 
+def wraps_tensors(tensor: Tensor) -> bool:
+    """Whether this is a subclass, such as a quantised weight, whose values are in other tensors."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def is_forced_eager() -> bool:
     return torch._dynamo.eval_frame._stance.stance == "force_eager"
 
