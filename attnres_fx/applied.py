@@ -36,6 +36,12 @@ def check_rewritable(model: nn.Module) -> None:
         )
 
 
+def is_sharded(weight: Tensor) -> bool:
+    """Whether this rank holds only a part: under DTensor, FSDP1, or ZeRO-3 outside `GatheredParameters`."""
+    marked = hasattr(weight, "device_mesh") or hasattr(weight, "_fsdp_flattened")
+    return marked or getattr(weight, "ds_numel", weight.numel()) != weight.numel()
+
+
 def options_of(model: nn.Module) -> Options | None:
     """The options of the rewrite that the model, or a model wrapped in it, went through."""
     records = (vars(module).get("_attnres") for module in model.modules())

@@ -11,10 +11,11 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.testing._internal.two_tensor import TwoTensor
 
 import attnres_fx
 from attnres_fx.applied import named_rules
-from attnres_fx.errors import CheckpointError, NotAppliedError
+from attnres_fx.errors import CheckpointError, NotAppliedError, OptionError
 from attnres_fx.rules import RULES
 from attnres_fx.rules.stamp import to_bytes
 from tests import reference
@@ -213,6 +214,42 @@ def test_models_without_reads_or_weights_are_refused(file):
     attnres_fx.save(trained(toy()), file)
     with pytest.raises(CheckpointError, match="meta device"):
         attnres_fx.load(toy().to("meta"), file)
+
+
+def _partition(layer):
+    """What DeepSpeed's ZeRO-3 leaves of a weight between uses."""
+    layer.weight.ds_numel, layer.weight.data = layer.weight.numel(), torch.empty(0)
+
+
+def _wrap(layer):
+    layer.weight = nn.Parameter(TwoTensor(layer.weight.data, layer.weight.data.clone()))
+
+
+def _add_scales(layer):
+    def add(module, state, prefix, metadata):
+        state[f"{prefix}weight.absmax"] = torch.ones(1)
+
+    layer.register_state_dict_post_hook(add)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"), [(_partition, "sharded"), (_wrap, "quantised"), (_add_scales, "quantised")]
+)
+def test_weights_that_would_not_load_again_leave_the_earlier_file(file, change, message):
+    model = trained(llama())
+    attnres_fx.save(model, file)
+    earlier = file.read_bytes()
+    change(model.lm_head)
+    with pytest.raises(CheckpointError, match=rf"{message}: lm_head\.weight"):
+        attnres_fx.save(model, file)
+    assert file.read_bytes() == earlier
+
+
+def test_a_partitioned_model_is_not_rewritten():
+    model = llama()
+    _partition(model.lm_head)
+    with pytest.raises(OptionError, match="before sharding"):
+        attnres_fx.apply(model)
 
 
 def test_to_empty_resets_the_reads():

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from attnres_fx.applied import Applied, check_rewritable
+from attnres_fx.applied import Applied, check_rewritable, is_sharded
 from attnres_fx.errors import ChainError, OptionError
 from attnres_fx.live.branches import find_branches
 from attnres_fx.live.casting import Casting, cast, roles
@@ -35,7 +35,7 @@ class Analysis:
 
 def analyse(model: nn.Module, example_inputs: ExampleInputs, options: Options) -> Analysis:
     check_rewritable(model)
-    if any(hasattr(parameter, "device_mesh") for parameter in model.parameters()):
+    if any(map(is_sharded, model.parameters())):
         raise OptionError(
             "The model is sharded, and new parameters would not be. Rewrite it before sharding it."
         )
@@ -114,7 +114,8 @@ def _rehearse(model: nn.Module, inputs: Inputs) -> None:
 def undone_on_error(model: nn.Module) -> Iterator[None]:
     classes = {module: type(module) for module in model.modules()}
     containers = [vars(module) for module in classes]
-    containers += [held[name] for held in containers for name in ("_modules", "_load_state_dict_pre_hooks")]
+    filled = ("_modules", "_forward_pre_hooks", "_load_state_dict_pre_hooks")
+    containers += [held[name] for held in containers for name in filled]
     contents = list(map(dict, containers))
     try:
         yield

@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 import safetensors.torch
 from torch import Tensor, nn
 
-from attnres_fx.applied import named_rules
+from attnres_fx.applied import is_sharded, named_rules
 from attnres_fx.errors import CheckpointError, NotAppliedError
+from attnres_fx.internals.eager import wraps_tensors
 from attnres_fx.live.install import undone_on_error
 from attnres_fx.rules import Rule
 from attnres_fx.rules.stamp import check_stamps, versioned
@@ -96,14 +97,17 @@ def _unwrapped(model: nn.Module) -> nn.Module:
 
 
 def _state_of(model: nn.Module) -> dict[str, Tensor]:
-    state = model.state_dict()
+    state = model.state_dict(keep_vars=True)  # sharders leave their marks on the parameters themselves
     others = [key for key, value in state.items() if not isinstance(value, Tensor)]
     require_none(others, "These entries are not tensors", "Make get_extra_state return a tensor.")
-    sharded = [key for key, value in state.items() if hasattr(value, "device_mesh")]
-    require_none(sharded, "These weights are sharded", "Use torch.distributed.checkpoint.")
+    sharded = [key for key, value in state.items() if is_sharded(value)]
+    require_none(sharded, "These weights are sharded", "Use torch.distributed.checkpoint, or gather them.")
+    # `load_state_dict` rejects entries under a weight's name, such as bitsandbytes' scales.
+    packed = [key for key, value in state.items() if wraps_tensors(value) or key.rpartition(".")[0] in state]
+    require_none(packed, "These weights are quantised", "Use save_pretrained, or save before quantising.")
     absent = [key for key, value in state.items() if value.is_meta]
     require_none(absent, "These weights are on the meta device", "Move the model to a real device first.")
-    return state
+    return {key: value.detach() for key, value in state.items()}
 
 
 def _distinct(state: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]:
