@@ -111,6 +111,7 @@ def assert_computes_attnres(model, call=None, expected=by_hand, ids=None, tolera
 def snapshot(model):
     """Enough to tell that a model was left as it was."""
     modules = [
-        (path, type(module), sorted(vars(module)), module.training) for path, module in model.named_modules()
+        (path, type(module), sorted(vars(module)), module.training, len(module._forward_pre_hooks))
+        for path, module in model.named_modules()
     ]
     return modules, {name: value.tolist() for name, value in model.state_dict().items()}

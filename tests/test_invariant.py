@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import pickle
+import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -232,6 +233,34 @@ def test_edits_after_apply_raise(name, compiled):
     EDITS[name](model.trunk.layers)
     with pytest.raises(RuntimeError if compiled else errors.StreamError, match="cannot compute AttnRes"):
         (torch.compile(model, backend="eager") if compiled else model)(tokens())
+
+
+def _bind(module, plain):
+    module.forward = types.MethodType(plain.forward, module)
+
+
+def _swap_class(module, plain):
+    module.__class__ = plain
+
+
+def _override(module, plain):
+    module.__class__ = type("Patched", (type(module),), {"forward": plain.forward})
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("owner_too", [False, True])
+@pytest.mark.parametrize("patch", [_bind, _swap_class, _override])
+def test_a_patch_of_every_layer_raises(patch, owner_too, training):
+    model = rewritten().train(training)
+    for layer in model.trunk.layers:
+        patch(layer, Block)
+    if owner_too:
+        patch(model.trunk, Trunk)
+    with pytest.raises(errors.StreamError, match="AttnRes"):
+        model(tokens())
+    torch.compiler.reset()
+    with pytest.raises(errors.StreamError, match="AttnRes"):
+        torch.compile(model, backend="eager")(tokens())
 
 
 def test_hooks_that_only_look_are_fine():

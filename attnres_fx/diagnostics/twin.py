@@ -1,6 +1,5 @@
 """Copies of a model that share its weights' memory, to compare residual designs on the same weights."""
 
-import types
 from typing import Any
 
 from torch import Tensor, nn
@@ -8,6 +7,7 @@ from torch import Tensor, nn
 from attnres_fx.api import apply
 from attnres_fx.applied import options_of
 from attnres_fx.internals.observe import uncompiled_copy
+from attnres_fx.live.plant import uproot
 from attnres_fx.rules import Rule, State
 from attnres_fx.trace.inputs import ExampleInputs
 
@@ -37,10 +37,7 @@ def unrewritten(model: nn.Module) -> nn.Module:
         for name in [name for name, child in module.named_children() if isinstance(child, Rule)]:
             delattr(module, name)
         if "_attnres_entries" in vars(module):
-            planted, module.__class__ = module.forward, type(module).__bases__[0]
-            for name, value in vars(module).items():
-                if isinstance(value, types.MethodType) and value == planted:
-                    vars(module)[name] = types.MethodType(type(module).forward, module)
+            uproot(module)
         for name in [name for name in vars(module) if name.startswith("_attnres")]:
             delattr(module, name)
     return twin

@@ -24,20 +24,38 @@ def plant(module: nn.Module, roles: Sequence[Entry | Layer]) -> None:
     entries = [role for role in roles if isinstance(role, Entry)]
     layers = {role.key: role for role in roles if isinstance(role, Layer)}
     methods = frozenset(entry.method for entry in entries) | ({"forward"} if layers else frozenset())
-    original = type(module).forward
     vars(module).update(_attnres_entries=tuple(entries), _attnres_layers=layers)
-    module.__class__ = _subclass(vars(type(module)).get("_attnres_base", type(module)), methods)
+    _move(module, _subclass(vars(type(module)).get("_attnres_base", type(module)), methods))
+    if isinstance(module, nn.TransformerEncoderLayer):
+        module.register_forward_pre_hook(_rule_out_fast_path)
+    if any(layer.visits[0].order == 0 for layer in layers.values()):
+        module.register_forward_pre_hook(_require_trackers)
+    _prepare(max((len(entry.script.layers) for entry in entries), default=1))
+
+
+def uproot(module: nn.Module) -> None:
+    """Back to the class that `plant` found, which may be called without a tracker."""
+    _move(module, type(module).__bases__[0])
+    for key in [key for key, hook in module._forward_pre_hooks.items() if hook is _require_trackers]:
+        del module._forward_pre_hooks[key]
+
+
+def _move(module: nn.Module, to: type[nn.Module]) -> None:
+    original, module.__class__ = type(module).forward, to
     # Wrappers such as accelerate's hooks keep the method they wrap, bound, on the instance.
     for name, value in vars(module).items():
         if isinstance(value, types.MethodType) and value.__self__ is module and value.__func__ is original:
-            vars(module)[name] = types.MethodType(type(module).forward, module)
-    if isinstance(module, nn.TransformerEncoderLayer):
-        module.register_forward_pre_hook(_rule_out_fast_path)
-    _prepare(max((len(entry.script.layers) for entry in entries), default=1))
+            vars(module)[name] = types.MethodType(to.forward, module)
 
 
 def _rule_out_fast_path(module: nn.Module, args: Any) -> None:
     """A layer with a hook does not run as one fused op, which has the plain adds inside."""
+
+
+def _require_trackers(module: Any, args: Any) -> None:
+    """A patch that replaces the forward of both the owner and its layers leaves only this hook of ours."""
+    for layer in module._attnres_layers.values():
+        _tracker_for(layer, module)
 
 
 def _prepare(layers: int) -> None:
@@ -53,6 +71,7 @@ def _subclass(base: type[nn.Module], methods: frozenset[str]) -> type[nn.Module]
 
     overrides = {name: _playing(base, name) for name in methods} or {"forward": _untracked(base)}
     members: dict[str, Any] = {name: _in_place_of(base, name, method) for name, method in overrides.items()}
+    members |= {"_attnres_forward": members.get("forward")}
     members |= {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
     members |= {"__reduce_ex__": __reduce_ex__, "__prepare_scriptable__": _refuse_script}
     # Slicing a Sequential builds a new instance of its class, with no roles.
@@ -123,7 +142,8 @@ def _tracker_for(layer: Layer, module: nn.Module) -> Tracker:
             return tracker
     raise StreamError(
         f"This {type(module).__name__} is a layer of an AttnRes chain, and needs the outputs of the layers "
-        f"before it. Call it through {layer.owner}; to checkpoint it, use torch.utils.checkpoint."
+        f"before it. Call it through {layer.owner}, and replace that method only before apply. To checkpoint "
+        "the layer, use torch.utils.checkpoint."
     )
 
 

@@ -235,7 +235,7 @@ class Tracker(TorchFunctionMode):
             for module in self.owner.modules()
             if self.script.key in vars(module).get("_attnres_layers", ())
         ]
-        patched = any("forward" in vars(layer) for layer in layers)
+        patched = any([_is_patched(layer) for layer in layers])
         if not self.owner.training or patched or len(layers) < len(set(self.script.layers)):
             self._refuse("the chain's first layer did not run, or was replaced")
 
@@ -260,6 +260,11 @@ def pause_trackers() -> list[Tracker]:
             break
         paused = [eager.pop_mode(), *paused]
     return paused
+
+
+def _is_patched(layer: nn.Module) -> bool:
+    planted = getattr(type(layer), "_attnres_forward", None)
+    return "forward" in vars(layer) or type(layer).forward is not planted
 
 
 def _among(value: Any, tensors: Sequence[Any]) -> bool:
