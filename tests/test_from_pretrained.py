@@ -96,6 +96,61 @@ def test_another_head_dtype_or_config(tmp_path, saved):
     assert_same_state(base, saved.model.state_dict())
 
 
+@pytest.mark.parametrize("name", ["llama", "mixtral", "clip"])
+def test_a_saved_config_builds_no_plain_model_unless_asked(tmp_path, name):
+    model, _ = zoo.ZOO[name].build(train=False)
+    trained(model).save_pretrained(tmp_path)
+    config = transformers.AutoConfig.from_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=REFUSED):
+        transformers.AutoModel.from_config(config, attn_implementation="eager")
+    assert_same_state(attnres_fx.from_pretrained(tmp_path, config=config), model.state_dict())
+    built = transformers.AutoModel.from_config(config, experts_implementation=None)
+    assert len(attnres_fx.queries(attnres_fx.apply(built))) == len(attnres_fx.queries(model))
+
+
+def test_a_restored_models_config_builds_plain_models(tmp_path, saved):
+    plain = transformers.LlamaForCausalLM(attnres_fx.from_pretrained(tmp_path).config)
+    assert plain.state_dict().keys() == {key for key in saved.state_dict() if "attnres" not in key}
+
+
+def test_a_folder_that_was_loaded_through_a_quantiser(tmp_path, saved):
+    from transformers.core_model_loading import WeightConverter
+    from transformers.integrations.bitsandbytes import Bnb8bitDeserialize
+
+    class Quantised(transformers.LlamaForCausalLM):
+        @classmethod
+        def from_pretrained(cls, *args, **kwargs):
+            model, info = transformers.LlamaForCausalLM.from_pretrained(*args, **kwargs)
+            model._weight_conversions.append(WeightConverter(["SCB"], "weight", [Bnb8bitDeserialize(None)]))
+            return model, info
+
+    assert_same_state(attnres_fx.from_pretrained(tmp_path, Quantised), saved.state_dict())
+
+
+def test_a_folder_of_parameters_alone_as_zero_3_saves_it(tmp_path):
+    model = trained(llama(), mix="mean")
+    model.save_pretrained(tmp_path, state_dict=dict(model.named_parameters()))
+    assert_same_state(attnres_fx.from_pretrained(tmp_path), model.state_dict())
+
+
+def test_a_timm_folder_loads_only_into_a_rewritten_model(tmp_path):
+    import timm
+    from timm.models._hub import save_for_hf
+
+    model, name = timm.create_model("test_vit"), f"local-dir:{tmp_path}"
+    save_for_hf(model, tmp_path, safe_serialization=True)
+    assert timm.create_model(name, pretrained=True, num_classes=3).num_classes == 3
+    save_for_hf(trained(model), tmp_path, safe_serialization=True)
+    for options in ({}, {"num_classes": 0}, {"num_classes": 3}, {"features_only": True}):
+        with pytest.raises(RuntimeError, match=r"Unexpected key.*attnres_0"):
+            timm.create_model(name, pretrained=True, **options)
+    with pytest.raises(ValueError, match=r"attnres_fx\.apply"):
+        transformers.TimmWrapperModel.from_pretrained(tmp_path)
+    restored = attnres_fx.apply(timm.create_model(name), block_size=2)
+    restored.load_state_dict(load_file(tmp_path / "model.safetensors"))
+    assert_same_state(restored, model.state_dict())
+
+
 def test_a_class_that_rewrites_itself(tmp_path, saved):
     @attnres_fx.compile(block_size=2, mix="mean")
     class Rewritten(transformers.LlamaForCausalLM):
@@ -158,6 +213,8 @@ for loader in (transformers.AutoModelForCausalLM, transformers.LlamaForCausalLM,
     for options in ({}, {"ignore_mismatched_sizes": True}, {"config": config}):
         with pytest.raises(ValueError, match="attnres_fx.from_pretrained"):
             loader.from_pretrained(folder, **options)
+with pytest.raises(ValueError, match="attnres_fx.from_pretrained"):
+    transformers.AutoModelForCausalLM.from_config(config)
 base = transformers.AutoModelForCausalLM.from_pretrained(folder + "/base")
 with pytest.raises(RuntimeError, match="size mismatch"):
     peft.PeftModel.from_pretrained(base, folder + "/lora")

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from attnres_fx.applied import named_rules
-from attnres_fx.integrations import accelerate, adapters, diffusers, huggingface
+from attnres_fx.integrations import accelerate, adapters, diffusers, huggingface, timm
 from attnres_fx.options import Options
 from attnres_fx.rules.stamp import check_stamps
 
@@ -55,6 +55,7 @@ class _Libraries:
             ("transformers.modeling_utils", "PreTrainedModel"): _wrap_transformers,
             ("diffusers.configuration_utils", "ConfigMixin"): _wrap_diffusers,
             ("huggingface_hub.hub_mixin", "PyTorchModelHubMixin"): _wrap_hub_mixin,
+            ("timm.models._hub", "save_config_for_hf"): _wrap_timm,
             ("peft", "get_peft_model_state_dict"): _wrap_peft,
             ("accelerate.utils", "DynamoBackend"): accelerate.admit_backend,
         }
@@ -85,6 +86,12 @@ def _wrap_diffusers() -> None:
 def _wrap_hub_mixin() -> None:
     mixin = sys.modules["huggingface_hub.hub_mixin"].PyTorchModelHubMixin
     mixin._save_pretrained = huggingface.saving_apart(mixin._save_pretrained)
+
+
+def _wrap_timm() -> None:
+    from timm.models import _hub
+
+    _hub.save_config_for_hf = timm.keeping_strict(_hub.save_config_for_hf)
 
 
 def _wrap_peft() -> None:

@@ -14,6 +14,14 @@ from attnres_fx.saving.record import RECORD_KEY, record_of
 REFUSAL_KEY = "transformers_weights"
 REFUSAL = "This model has Attention Residuals. Load it with attnres_fx.from_pretrained(folder)"
 
+# Loaders such as accelerate's and quanto's build a model from the config, then skip the keys that it lacks.
+# Every model checks this entry when it is built, and quotes it.
+_BUILD_KEY = "experts_implementation"
+REFUSALS = {
+    REFUSAL_KEY: REFUSAL,
+    _BUILD_KEY: f"{REFUSAL}, or pass {_BUILD_KEY}=None and call attnres_fx.apply before loading its weights",
+}
+
 
 def recording(save_pretrained: Callable[..., Any]) -> Callable[..., Any]:
     """Only the saving model knows whether it has reads: its config may be shared with one that has none."""
@@ -57,10 +65,10 @@ def saving_apart(save_weights: Callable[..., None]) -> Callable[..., None]:
 def _mark(file: Path, record: dict[str, Any]) -> None:
     def refusing(entries: dict[str, Any]) -> dict[str, Any]:
         """A tower of a composite model can be loaded alone, from its own part of the config."""
-        return {**entries, REFUSAL_KEY: REFUSAL} if "model_type" in entries else entries
+        return entries | REFUSALS if "model_type" in entries else entries
 
     config = json.loads(file.read_bytes(), object_hook=refusing)
-    config |= {RECORD_KEY: record, REFUSAL_KEY: REFUSAL}
+    config |= {RECORD_KEY: record, **REFUSALS}
     write_config(file, config)
 
 
@@ -79,3 +87,5 @@ def remove_marks(configs: Iterable[Any]) -> None:
     for config in list(configs):
         vars(config).pop(RECORD_KEY, None)
         vars(config).pop(REFUSAL_KEY, None)
+        if config._experts_implementation == REFUSALS[_BUILD_KEY]:
+            config._experts_implementation = None

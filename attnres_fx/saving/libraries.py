@@ -6,13 +6,14 @@ import copy
 import importlib
 import logging
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
 
 from attnres_fx.errors import OptionError
 from attnres_fx.integrations.diffusers import unmarked
-from attnres_fx.integrations.huggingface import REFUSAL_KEY, configs_in, remove_marks
+from attnres_fx.integrations.huggingface import REFUSALS, configs_in, remove_marks
 from attnres_fx.saving.source import Source
 
 
@@ -85,16 +86,19 @@ class _Transformers(Library):
             kwargs = {**kwargs, "config": copy.deepcopy(kwargs["config"])}
             remove_marks(configs_in(kwargs["config"]))
         else:
-            kwargs = {**kwargs, REFUSAL_KEY: None}
+            kwargs = {**dict.fromkeys(REFUSALS), **kwargs}
         model, info = model_class.from_pretrained(source.name, output_loading_info=True, **kwargs)
         remove_marks(configs_in(model.config))
         return model, info
 
     def saved_names(self, model: Any, key: str, tensor: Tensor) -> list[str]:
         """transformers saves some models under their older names."""
-        from transformers.core_model_loading import revert_weight_conversion
+        from transformers.core_model_loading import WeightRenaming, revert_weight_conversion
 
-        return [key, *revert_weight_conversion(model, {key: tensor})]
+        # The other conversions leave the reads alone, and a quantiser's cannot be reversed.
+        renamings = [step for step in model._weight_conversions if isinstance(step, WeightRenaming)]
+        renamer = SimpleNamespace(_weight_conversions=renamings, config=model.config)
+        return [key, *revert_weight_conversion(renamer, {key: tensor})]
 
 
 class _Diffusers(Library):

@@ -12,6 +12,7 @@ from attnres_fx.applied import named_rules
 from attnres_fx.errors import CheckpointError
 from attnres_fx.integrations.adapters import record_in_adapter
 from attnres_fx.rules import Rule
+from attnres_fx.rules.stamp import STAMP_KEY
 from attnres_fx.saving.files import opened, readable
 from attnres_fx.saving.libraries import Library, library_of
 from attnres_fx.saving.record import RECORD_KEY, require_none, rewrites_in
@@ -71,10 +72,10 @@ def _under_model_names(
     for path, rule in named_rules(model):
         for key, tensor in rule.state_dict(prefix=f"{path}.").items():
             names = (alias.removeprefix(prefix) for alias in library.saved_names(model, key, tensor))
-            if (found := next((alias for alias in names if alias in saved), None)) is None:
-                missing.append(key)
-            else:
+            if (found := next((alias for alias in names if alias in saved), None)) is not None:
                 state[key] = saved.pop(found)
+            elif not key.endswith(STAMP_KEY):  # ZeRO-3 saves no extra state, and the record says the same
+                missing.append(key)
     fix = (
         "If the files are whole, pass the class that saved them and the example_inputs that apply was given."
     )
