@@ -2,7 +2,7 @@
 
 import re
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -51,6 +51,10 @@ def options_of(model: nn.Module) -> Options | None:
 def belongs_to_rewritten_model(tensors: Iterable[object]) -> bool:
     wanted = {id(tensor) for tensor in tensors if isinstance(tensor, Tensor)}
     return any(id(weight) in wanted for part in list(_REWRITTEN) for weight in part.parameters())
+
+
+def rewritten_modules() -> Iterator[nn.Module]:
+    return (module for part in list(_REWRITTEN) for module in part.modules())
 
 
 def named_rules(model: nn.Module) -> list[tuple[str, Rule]]:

@@ -1,4 +1,6 @@
+import copy
 import json
+import pickle
 import subprocess
 import sys
 import warnings
@@ -106,6 +108,57 @@ def test_a_saved_config_builds_no_plain_model_unless_asked(tmp_path, name):
     assert_same_state(attnres_fx.from_pretrained(tmp_path, config=config), model.state_dict())
     built = transformers.AutoModel.from_config(config, experts_implementation=None)
     assert len(attnres_fx.queries(attnres_fx.apply(built))) == len(attnres_fx.queries(model))
+
+
+@pytest.mark.parametrize(
+    "clone", [lambda model: model, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))]
+)
+@pytest.mark.parametrize("name", ["llama", "t5"])
+def test_a_config_saved_beside_the_weights_records_the_rewrite(tmp_path, name, clone):
+    from accelerate import Accelerator
+
+    model = clone(trained(zoo.ZOO[name].build(train=False)[0]))
+    model.config.save_pretrained(tmp_path)
+    Accelerator(cpu=True).save_model(model, tmp_path)
+    with pytest.raises(ValueError, match=REFUSED):
+        transformers.AutoModel.from_pretrained(tmp_path)
+    assert_same_state(attnres_fx.from_pretrained(tmp_path, type(model)), model.state_dict())
+
+
+def test_the_config_of_another_model_saves_as_before(tmp_path, saved):
+    llama().config.save_pretrained(tmp_path)
+    assert "attnres" not in (tmp_path / "config.json").read_text()
+
+
+@pytest.mark.parametrize("wrapped", [True, False])
+def test_a_folder_whose_config_was_edited_is_still_guarded(tmp_path, monkeypatch, wrapped):
+    model, fusions = trained(llama(fusion_config={"patch_embeddings": False})), {"patch_embeddings": False}
+    model.save_pretrained(tmp_path)
+    if not wrapped:  # as in a process that has rewritten nothing
+        writer = transformers.PreTrainedConfig.to_json_file.__wrapped__
+        monkeypatch.setattr(transformers.PreTrainedConfig, "to_json_file", writer)
+    transformers.AutoConfig.from_pretrained(tmp_path, max_position_embeddings=999).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=REFUSED):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    restored = attnres_fx.from_pretrained(tmp_path, transformers.AutoModelForCausalLM)
+    assert (restored.config.max_position_embeddings, restored.config.fusion_config) == (999, fusions)
+    assert_same_state(restored, model.state_dict())
+
+
+@pytest.mark.parametrize("name", ["llama", "clip"])
+def test_a_plain_model_built_from_a_marked_config_saves_as_a_plain_one(tmp_path, name):
+    trained(zoo.ZOO[name].build(train=False)[0]).save_pretrained(tmp_path)
+    config = transformers.AutoConfig.from_pretrained(tmp_path)
+    transformers.AutoModel.from_config(config, experts_implementation=None).save_pretrained(tmp_path)
+    assert "attnres" not in (tmp_path / "config.json").read_text()
+
+
+def test_a_folder_with_only_the_weights_refusal_opens(tmp_path, saved):
+    """As releases up to 0.1.3 wrote it."""
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["fusion_config"], config["experts_implementation"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_same_state(attnres_fx.from_pretrained(tmp_path), saved.state_dict())
 
 
 def test_a_restored_models_config_builds_plain_models(tmp_path, saved):

@@ -72,9 +72,10 @@ class _Libraries:
 
 
 def _wrap_transformers() -> None:
-    from transformers import PreTrainedModel
+    from transformers import PreTrainedConfig, PreTrainedModel
 
-    PreTrainedModel.save_pretrained = huggingface.recording(PreTrainedModel.save_pretrained)
+    PreTrainedModel.save_pretrained = huggingface.announcing(PreTrainedModel.save_pretrained)
+    PreTrainedConfig.to_json_file = huggingface.recording(PreTrainedConfig.to_json_file)
 
 
 def _wrap_diffusers() -> None:

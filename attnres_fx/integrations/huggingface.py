@@ -1,48 +1,56 @@
-"""Make `save_pretrained` record the rewrite, in a config that stock `from_pretrained` refuses."""
+"""Make a transformers config record the rewrite when it is saved, in a form that stock loading refuses."""
 
 import functools
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from attnres_fx.applied import named_rules
+from torch import nn
+
+from attnres_fx.applied import named_rules, rewritten_modules
 from attnres_fx.saving.record import RECORD_KEY, record_of
 
-# transformers reads this as the name of the weights file, and quotes it when it fails.
-# The config itself still loads, which Trainer, tokenizers and PEFT need.
-REFUSAL_KEY = "transformers_weights"
 REFUSAL = "This model has Attention Residuals. Load it with attnres_fx.from_pretrained(folder)"
 
-# Loaders such as accelerate's and quanto's build a model from the config, then skip the keys that it lacks.
-# Every model checks this entry when it is built, and quotes it.
-_BUILD_KEY = "experts_implementation"
-REFUSALS = {
-    REFUSAL_KEY: REFUSAL,
-    _BUILD_KEY: f"{REFUSAL}, or pass {_BUILD_KEY}=None and call attnres_fx.apply before loading its weights",
-}
+# transformers quotes each of these entries when it rejects it. The config itself still loads, which Trainer,
+# tokenizers and PEFT need.
+WEIGHTS_KEY = "transformers_weights"  # stops `from_pretrained` before any download
+_FUSIONS_KEY = "fusion_config"  # stops it later, and alone survives loading the config and saving it again
+_BUILD_KEY = "experts_implementation"  # stops `from_config`, after which some loaders skip unknown keys
+_BUILD_REFUSAL = f"{REFUSAL}, or pass {_BUILD_KEY}=None and call attnres_fx.apply before loading its weights"
+
+_SAVING: ContextVar[nn.Module | None] = ContextVar("saving", default=None)
 
 
-def recording(save_pretrained: Callable[..., Any]) -> Callable[..., Any]:
+def announcing(save_pretrained: Callable[..., Any]) -> Callable[..., Any]:
     """Only the saving model knows whether it has reads: its config may be shared with one that has none."""
 
     @functools.wraps(save_pretrained)
-    def method(model: Any, *args: Any, **kwargs: Any) -> Any:
-        if not named_rules(model):
-            return save_pretrained(model, *args, **kwargs)
-        config, record = model.config, record_of(model)
-
-        def save_config(folder: str) -> None:
-            del vars(config)["save_pretrained"]
-            config.save_pretrained(folder)
-            _mark(Path(folder, "config.json"), record)
-
-        # The config is written first, so no weights reach the disk or the Hub without it.
-        vars(config)["save_pretrained"] = save_config
+    def method(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        token = _SAVING.set(model)
         try:
             return save_pretrained(model, *args, **kwargs)
         finally:
-            vars(config).pop("save_pretrained", None)
+            _SAVING.reset(token)
+
+    return method
+
+
+def recording(to_json_file: Callable[..., None]) -> Callable[..., None]:
+    """Every save writes the config through this method, before any weight reaches the disk or the Hub."""
+
+    @functools.wraps(to_json_file)
+    def method(config: Any, json_file_path: str, *args: Any, **kwargs: Any) -> None:
+        to_json_file(config, json_file_path, *args, **kwargs)
+        inherited = vars(config).get(RECORD_KEY)  # from the folder that the config was loaded from
+        if (model := _SAVING.get()) is None:
+            model = _rewritten_model_with(config)
+        if model is not None and named_rules(model):
+            _write_marks(Path(json_file_path), record_of(model))
+        elif inherited:  # a plain model's save drops the marks
+            _write_marks(Path(json_file_path), inherited if model is None else None)
 
     return method
 
@@ -62,30 +70,58 @@ def saving_apart(save_weights: Callable[..., None]) -> Callable[..., None]:
     return method
 
 
-def _mark(file: Path, record: dict[str, Any]) -> None:
-    def refusing(entries: dict[str, Any]) -> dict[str, Any]:
-        """A tower of a composite model can be loaded alone, from its own part of the config."""
-        return entries | REFUSALS if "model_type" in entries else entries
+def _rewritten_model_with(config: Any) -> nn.Module | None:
+    """For a config that is saved alone, as it is beside weights that a training framework writes."""
+    held = set(map(id, _configs_in(config)))
+    models = (module for module in rewritten_modules() if id(vars(module).get("config")) in held)
+    return max(filter(named_rules, models), key=lambda model: len(list(model.modules())), default=None)
 
-    config = json.loads(file.read_bytes(), object_hook=refusing)
-    config |= {RECORD_KEY: record, **REFUSALS}
-    write_config(file, config)
+
+def _write_marks(file: Path, record: dict[str, Any] | None) -> None:
+    def marked(entries: dict[str, Any]) -> dict[str, Any]:
+        _unmark(entries)
+        fusions = {REFUSAL: True, **entries.get(_FUSIONS_KEY, {})}
+        marks = {WEIGHTS_KEY: REFUSAL, _FUSIONS_KEY: fusions, _BUILD_KEY: _BUILD_REFUSAL}
+        return entries | marks if record else entries
+
+    def tower(entries: dict[str, Any]) -> dict[str, Any]:
+        """A tower of a composite model can be loaded alone, from its own part of the config."""
+        return marked(entries) if "model_type" in entries else entries
+
+    config = marked(json.loads(file.read_bytes(), object_hook=tower))
+    write_config(file, config | {RECORD_KEY: record} if record else config)
+
+
+def _unmark(entries: dict[str, Any]) -> None:
+    entries.pop(RECORD_KEY, None)
+    entries.pop(WEIGHTS_KEY, None)
+    if fusions := _real_fusions(entries.pop(_FUSIONS_KEY, None)):
+        entries[_FUSIONS_KEY] = fusions
+
+
+def _real_fusions(fusions: dict[str, Any] | None) -> dict[str, Any]:
+    return {name: options for name, options in (fusions or {}).items() if name != REFUSAL}
+
+
+def overrides_for(config: dict[str, Any]) -> dict[str, Any]:
+    """The arguments with which stock `from_pretrained` gets past the marks in this config."""
+    overrides = {_FUSIONS_KEY: _real_fusions(config.get(_FUSIONS_KEY)), _BUILD_KEY: None}
+    return overrides | {WEIGHTS_KEY: None} if WEIGHTS_KEY in config else overrides
+
+
+def remove_marks(config: Any) -> None:
+    for part in list(_configs_in(config)):
+        _unmark(vars(part))
+        if part._experts_implementation == _BUILD_REFUSAL:
+            part._experts_implementation = None
 
 
 def write_config(file: Path, config: dict[str, Any]) -> None:
     file.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
 
 
-def configs_in(config: Any) -> Iterator[Any]:
+def _configs_in(config: Any) -> Iterator[Any]:
     yield config
     for value in vars(config).values():
         if hasattr(value, "sub_configs"):
-            yield from configs_in(value)
-
-
-def remove_marks(configs: Iterable[Any]) -> None:
-    for config in list(configs):
-        vars(config).pop(RECORD_KEY, None)
-        vars(config).pop(REFUSAL_KEY, None)
-        if config._experts_implementation == REFUSALS[_BUILD_KEY]:
-            config._experts_implementation = None
+            yield from _configs_in(value)

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from attnres_fx.applied import named_rules
-from attnres_fx.integrations.huggingface import REFUSAL_KEY, write_config
+from attnres_fx.integrations.huggingface import WEIGHTS_KEY, write_config
 
 _REFUSAL = "This model has Attention Residuals. Build it, call attnres_fx.apply, then load its weights"
 
@@ -23,6 +23,6 @@ def keeping_strict(save_config: Callable[..., None]) -> Callable[..., None]:
         if named_rules(model):
             config = json.loads(Path(config_path).read_bytes())
             config["pretrained_cfg"].pop("classifier", None)
-            write_config(Path(config_path), config | {REFUSAL_KEY: _REFUSAL})  # transformers loads these too
+            write_config(Path(config_path), config | {WEIGHTS_KEY: _REFUSAL})  # transformers loads these too
 
     return function

@@ -82,7 +82,9 @@ def install(model: nn.Module, analysis: Analysis, options: Options) -> None:
         for module in analysis.branches.difference(cast_roles):
             plant(module, [])
         _rehearse(model, analysis.inputs)
-        vars(model)["_attnres"] = Applied(options, model.children())
+        # A transformers model is looked up by its config. Others may pickle in ways that forbid a cycle.
+        itself = [model] if hasattr(model, "config_class") else []
+        vars(model)["_attnres"] = Applied(options, [*itself, *model.children()])
 
 
 def _like(host: nn.Module, add: torch.fx.Node, weightless: bool) -> Tensor:

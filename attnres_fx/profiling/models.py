@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from attnres_fx.errors import OptionError
-from attnres_fx.integrations.huggingface import configs_in, remove_marks
+from attnres_fx.integrations.huggingface import remove_marks
 from attnres_fx.profiling.workloads import is_causal_lm
 from attnres_fx.saving.pretrained import from_pretrained
 from attnres_fx.saving.record import RECORD_KEY, rewrites_in
@@ -78,7 +78,7 @@ def _from_hugging_face(name: str, device: str, pretrained: bool) -> nn.Module:
     if pretrained:
         loader = from_pretrained if record else (named or transformers.AutoModel).from_pretrained
         return loader(name, use_safetensors=True, trust_remote_code=False)
-    remove_marks(configs_in(config))
+    remove_marks(config)
     with torch.device(device):
         model = (named(config) if named else transformers.AutoModel.from_config(config)).to(config.dtype)
     replay(model, rewrites_in(record, None) if record else [], None)

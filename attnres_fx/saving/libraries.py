@@ -13,7 +13,7 @@ from torch import Tensor
 
 from attnres_fx.errors import OptionError
 from attnres_fx.integrations.diffusers import unmarked
-from attnres_fx.integrations.huggingface import REFUSALS, configs_in, remove_marks
+from attnres_fx.integrations.huggingface import overrides_for, remove_marks
 from attnres_fx.saving.source import Source
 
 
@@ -84,11 +84,11 @@ class _Transformers(Library):
     def load(self, model_class: Any, source: Source, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         if hasattr(kwargs.get("config"), "sub_configs"):
             kwargs = {**kwargs, "config": copy.deepcopy(kwargs["config"])}
-            remove_marks(configs_in(kwargs["config"]))
+            remove_marks(kwargs["config"])
         else:
-            kwargs = {**dict.fromkeys(REFUSALS), **kwargs}
+            kwargs = overrides_for(source.config()) | kwargs
         model, info = model_class.from_pretrained(source.name, output_loading_info=True, **kwargs)
-        remove_marks(configs_in(model.config))
+        remove_marks(model.config)
         return model, info
 
     def saved_names(self, model: Any, key: str, tensor: Tensor) -> list[str]:
