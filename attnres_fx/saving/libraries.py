@@ -86,7 +86,7 @@ class _Transformers(Library):
             kwargs = {**kwargs, "config": copy.deepcopy(kwargs["config"])}
             remove_marks(kwargs["config"])
         else:
-            kwargs = overrides_for(source.config()) | kwargs
+            kwargs = overrides_for(source.config) | kwargs
         model, info = model_class.from_pretrained(source.name, output_loading_info=True, **kwargs)
         remove_marks(model.config)
         return model, info
@@ -113,7 +113,7 @@ class _Diffusers(Library):
         from diffusers import ModelMixin
 
         if not issubclass(model_class, ModelMixin):  # AutoModel
-            model_class = self.saved_class(source.config())
+            model_class = self.saved_class(source.config)
 
         def load_config(*args: Any, **options: Any) -> tuple[Any, ...]:
             config, *rest = model_class.load_config(*args, **options)

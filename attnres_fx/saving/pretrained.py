@@ -35,7 +35,7 @@ def from_pretrained(
     source = Source(os.fspath(folder), kwargs)
     if source.find("adapter_config.json"):
         return _with_adapter(source, model_class, example_inputs, rule, kwargs)
-    library = library_of(config := source.config())
+    library = library_of(config := source.config)
     if RECORD_KEY not in config:
         raise CheckpointError(
             f"{source.name} holds no AttnRes model, by its config. Load it with {library.name} and call "
@@ -102,7 +102,7 @@ def _with_adapter(
     kwargs = {key: value for key, value in kwargs.items() if key not in ("revision", "subfolder")}
     with readable(source.name):
         record = record_in_adapter(peft.load_peft_weights(source.name, "cpu", **source.hub))
-    config = Source(base_name, kwargs).config()
+    config = Source(base_name, kwargs).config
     model_class = model_class or library_of(config).saved_class(config if record is None else record)
     if RECORD_KEY in config or record is None:
         base = from_pretrained(base_name, model_class, example_inputs=example_inputs, rule=rule, **kwargs)

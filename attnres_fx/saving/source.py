@@ -1,5 +1,6 @@
 """The files of a folder, or of a repository on the Hub."""
 
+import functools
 import json
 from pathlib import Path
 from typing import Any
@@ -45,5 +46,6 @@ class Source:
         with readable(self.name):
             return json.loads(Path(self.require(file)).read_bytes())
 
+    @functools.cached_property
     def config(self) -> dict[str, Any]:
         return self.json("config.json")
