@@ -58,7 +58,24 @@ def mix_backward(sources: list[Tensor], weights: Tensor, *gradients: Any) -> tup
     return _shaped(d_sources, sources[0]), _shaped(d_weights, weights)
 
 
-def score_forward(sources: Sequence[Tensor], terms: Sequence[Tensor], eps: float) -> tuple[Tensor, Tensor]:
+def softmax_forward(scores: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    logits = torch.cat(scores)
+    return _copy(logits.softmax(0).permute(1, 2, 0)), [*map(_copy, logits.logsumexp(0).unbind(-1))]
+
+
+def softmax_backward(d_lses: list[Tensor], weights: Tensor, d_weights: Tensor) -> Tensor:
+    shares = weights.permute(2, 0, 1)
+    pulls = _copy(d_weights.permute(2, 0, 1)).mul_(shares)
+    return pulls.addcmul_(shares, torch.stack(d_lses, -1) - pulls.sum(0))
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def score_forward(
+    sources: Sequence[Tensor], terms: Sequence[Tensor], sizes: list[int], eps: float
+) -> tuple[list[Tensor], Tensor]:
     wide, width = wide_dtype(sources), sources[0].shape[-1]
     directions = torch.stack(list(terms)).sum(0, dtype=wide)
     dots, lengths = [], []
@@ -68,15 +85,22 @@ def score_forward(sources: Sequence[Tensor], terms: Sequence[Tensor], eps: float
             dots.append(value @ directions.T)
             lengths.append(torch.linalg.vector_norm(value, dim=-1))
         rstds = (torch.stack(lengths).square() / width + eps).rsqrt()
-        return torch.stack(dots) * rstds.unsqueeze(-1), rstds
+        return [*map(_copy, (torch.stack(dots) * rstds.unsqueeze(-1)).split(sizes, -1))], rstds
 
 
 def score_backward(
-    sources: Sequence[Tensor], directions: Tensor, d_dots: Tensor, shrinks: Tensor, d_later: Sequence[Tensor]
+    sources: Sequence[Tensor],
+    directions: Tensor,
+    scores: list[Tensor],
+    rstds: Tensor,
+    d_scores: list[Tensor],
+    d_later: Sequence[Tensor],
 ) -> tuple[list[Tensor], Tensor]:
     (reads, width), wide = directions.shape, directions.dtype
+    d_dots = torch.cat(d_scores, -1) * rstds.unsqueeze(-1)
+    shrinks = (d_dots * torch.cat(scores, -1)).sum(-1) * rstds / width
     d_sources, d_directions = [], directions.new_zeros(reads, width)
-    for source, d_dot, shrink, later in zip(sources, d_dots.to(wide), shrinks, d_later, strict=True):
+    for source, d_dot, shrink, later in zip(sources, d_dots, shrinks, d_later, strict=True):
         value = source.to(wide).reshape(-1, width)
         d_value = torch.addcmul(later.reshape(-1, width), value, shrink.unsqueeze(-1), value=-1)
         d_sources.append(d_value.addmm_(d_dot, directions).view(source.shape).to(source.dtype).contiguous())

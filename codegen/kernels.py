@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnres_fx.codegen import cpu, mix_plan, read_plan, score_plan
+from attnres_fx.codegen import cpu, mix_plan, read_plan, score_plan, softmax_plan
 from attnres_fx.codegen.launch import Runner, TritonRunner
 
 _LIBRARY = torch.library.Library("attnres", "FRAGMENT")
@@ -60,12 +60,16 @@ mix_backward = _define(
     mix_plan.mix_backward,
     "(Tensor[] sources, Tensor weights, Tensor[] d_fars, Tensor?[] d_later) -> (Tensor[], Tensor)",
 )
+softmax_forward = _define(softmax_plan.softmax_forward, "(Tensor[] scores) -> (Tensor, Tensor[])")
+softmax_backward = _define(
+    softmax_plan.softmax_backward, "(Tensor[] d_lses, Tensor weights, Tensor d_weights) -> Tensor"
+)
 score_forward = _define(
     score_plan.score_forward,
-    "(Tensor[] sources, Tensor[] terms, float eps) -> (Tensor, Tensor)",
+    "(Tensor[] sources, Tensor[] terms, int[] sizes, float eps) -> (Tensor[], Tensor)",
 )
 score_backward = _define(
     score_plan.score_backward,
-    "(Tensor[] sources, Tensor directions, Tensor d_dots, Tensor shrinks, Tensor[] d_later)"
-    " -> (Tensor[], Tensor)",
+    "(Tensor[] sources, Tensor directions, Tensor[] scores, Tensor rstds, Tensor[] d_scores, "
+    "Tensor[] d_later) -> (Tensor[], Tensor)",
 )

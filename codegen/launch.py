@@ -16,6 +16,7 @@ Buffer = Any  # a contiguous tensor, or Inductor's stand-in for one: it has `sha
 Size = Any  # an int, a SymInt or a SymPy expression
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+DOT_ROWS = 16  # the least that `tl.dot` takes
 H100_PROCESSORS = 132
 MANY_TOKENS = 16_384  # what launch settings assume of a token count that is not known when compiling
 

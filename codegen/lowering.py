@@ -7,7 +7,14 @@ from typing import Any
 import torch
 
 from attnres_fx.codegen import cpu
-from attnres_fx.codegen.kernels import PLANS, score_backward, score_forward, stream_of
+from attnres_fx.codegen.kernels import (
+    PLANS,
+    mix_backward,
+    mix_forward,
+    read_backward,
+    read_forward,
+    stream_of,
+)
 from attnres_fx.codegen.launch import MANY_TOKENS, Buffer, Launch, Runner, Size, rows_and_width
 from attnres_fx.internals import lowering
 
@@ -48,10 +55,12 @@ def _lower(op: Any, plan: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _needs_loops(op: Any, stream: Buffer) -> bool:
-    """The scores are matmuls already, and a toy's backward pass is not worth the wait for a C++ compiler."""
+    """Scores are matmuls already. Their softmax and a toy's backward pass are not worth compiling."""
+    if op not in (read_forward, read_backward, mix_forward, mix_backward):
+        return False
     tokens, width = rows_and_width(stream)
     toy = _expected(tokens) * width < LEAST_COMPILED
-    return op not in (score_forward, score_backward) and not (toy and lowering.is_training())
+    return not (toy and lowering.is_training())
 
 
 @functools.cache

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-from attnres_fx.codegen.launch import Buffer, Launch, Runner, numbered, power_of_two, rows_and_width
+from attnres_fx.codegen.launch import DOT_ROWS, Buffer, Launch, Runner, numbered, power_of_two, rows_and_width
 
 SOURCES_PER_LAUNCH = 32
-DOT_ROWS = 16  # the least that `tl.dot` takes
 PACKING_TOKENS = 8192  # fewer tokens need a program each to fill the device
 
 

@@ -4,31 +4,47 @@ from collections.abc import Sequence
 
 import torch
 
-from attnres_fx.codegen.launch import Buffer, Launch, Runner, numbered, rows_and_width, sum_shares
+from attnres_fx.codegen.launch import (
+    DOT_ROWS,
+    Buffer,
+    Launch,
+    Runner,
+    numbered,
+    power_of_two,
+    rows_and_width,
+    sum_shares,
+)
 from attnres_fx.codegen.precision import wide_dtype
 
-LEAST_READS, MOST_READS = 16, 64  # a launch scores a power of two of reads between these
+MOST_READS = 64  # that one launch scores
+GATHER_TILE = 1024  # scores for each program
+
+
+def _padded(reads: int) -> int:
+    return max(power_of_two(reads), DOT_ROWS)
 
 
 def score_forward(
-    run: Runner, sources: Sequence[Buffer], terms: Sequence[Buffer], eps: float
-) -> tuple[Buffer, Buffer]:
+    run: Runner, sources: Sequence[Buffer], terms: Sequence[Buffer], sizes: Sequence[int], eps: float
+) -> tuple[list[Buffer], Buffer]:
     """The directions, [reads, width], are the sum of `terms`, which have the sources' dtype.
 
-    Gives the scores, [sources, tokens, reads], and the rstd of each source, [sources, tokens].
+    The reads come in groups of `sizes`. Gives each group's scores, [sources, tokens, its reads], and the rstd
+    of each source, [sources, tokens].
     """
     tokens, width = rows_and_width(sources[0])
-    reads, itemsize = int(terms[0].shape[0]), sources[0].dtype.itemsize
-    rows = [len(sources), tokens]
-    scores, rstds = run.empty([*rows, reads], wide_dtype(sources)), run.empty(rows, wide_dtype(sources))
+    reads, itemsize, wide = _padded(sum(sizes)), sources[0].dtype.itemsize, wide_dtype(sources)
+    scores = [run.empty([len(sources), tokens, size], wide) for size in sizes]
+    rstds = run.empty([len(sources), tokens], wide)
 
     tile_tokens = 64 if len(sources) * run.expected(tokens) >= 48 * run.processors else 32
-    arguments = numbered("source", sources) | numbered("term", terms)
-    arguments |= dict(scores=scores, rstds=rstds, tokens=tokens)
+    arguments = numbered("source", sources) | numbered("term", terms) | numbered("scores", scores)
+    arguments |= dict(rstds=rstds, tokens=tokens)
     settings = dict(
         width=width,
         sources=len(sources),
         reads=reads,
+        sizes=list(sizes),
         terms=len(terms),
         eps=eps,
         half=itemsize == 2,
@@ -40,30 +56,49 @@ def score_forward(
     return scores, rstds
 
 
+def _gather(
+    run: Runner, source: Buffer, scores: Sequence[Buffer], d_scores: Sequence[Buffer], rstds: Buffer
+) -> tuple[Buffer, Buffer]:
+    """The dot products' gradient, and the multiple of each source that its rstd takes off its gradient."""
+    (count, tokens), sizes = rstds.shape, [int(piece.shape[-1]) for piece in scores]
+    reads, rows = _padded(sum(sizes)), count * tokens
+    dtype = source.dtype if source.dtype == torch.bfloat16 else rstds.dtype  # fp16 lacks the range
+    d_dots, shrinks = run.empty([count, tokens, reads], dtype), run.like(rstds)
+    arguments = numbered("scores", scores) | numbered("d_scores", d_scores)
+    arguments |= dict(rstds=rstds, d_dots=d_dots, shrinks=shrinks, rows=rows)
+    tile_rows = GATHER_TILE // reads
+    settings = dict(width=int(source.shape[-1]), reads=reads, sizes=sizes, tile_rows=tile_rows)
+    run.launch(Launch("score_gather", run.ceil_div(rows, tile_rows), arguments, settings, warps=4))
+    return d_dots, shrinks
+
+
 def score_backward(
     run: Runner,
     sources: Sequence[Buffer],
     directions: Buffer,
-    d_dots: Buffer,
-    shrinks: Buffer,
+    scores: Sequence[Buffer],
+    rstds: Buffer,
+    d_scores: Sequence[Buffer],
     d_later: Sequence[Buffer],
 ) -> tuple[list[Buffer], Buffer]:
-    """Gives each `d_later + d_dots @ directions - shrinks * source`, and the directions' gradient."""
+    """Gives the gradients of the sources, each added to `d_later`, and of the directions."""
     tokens, width = rows_and_width(sources[0])
-    reads = int(directions.shape[0])
+    count = int(directions.shape[0])
+    d_dots, shrinks = _gather(run, sources[0], scores, d_scores, rstds)
     d_sources, d_directions = [run.like(source) for source in sources], run.like(directions)
 
     tile_tokens, tile_columns = (64 if d_dots.dtype.itemsize == 2 else 32), 64
     chunks = -(-width // tile_columns)
     room = max(3 * run.processors // (chunks * len(sources)), 1)
     walkers = min(room, -(-run.expected(tokens) // tile_tokens))
-    share = run.empty([walkers * len(sources), reads, width], torch.float32)
+    share = run.empty([walkers * len(sources), count, width], torch.float32)
     arguments = numbered("source", sources) | numbered("d_later", d_later) | numbered("d_source", d_sources)
     arguments |= dict(directions=directions, d_dots=d_dots, shrinks=shrinks, share=share, tokens=tokens)
     settings = dict(
         width=width,
         sources=len(sources),
-        reads=reads,
+        count=count,
+        reads=_padded(count),
         precision="tf32x3" if sources[0].dtype == torch.float32 else "tf32",
         tile_tokens=tile_tokens,
         tile_columns=tile_columns,

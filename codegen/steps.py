@@ -4,11 +4,11 @@ Each step that takes sources also returns them, last. A later step takes those a
 hands this one the sources' gradients so far, and the kernels add to them: autograd has nothing left to sum.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from attnres_fx.codegen import kernels
@@ -34,8 +34,11 @@ def _rows(matrix: Tensor) -> list[Tensor]:
     return [row for rows in matrix.split(8) for row in rows.unbind()]
 
 
-def _or_zeros(gradients: Sequence[Tensor | None], like: Tensor) -> list[Tensor]:
-    return [torch.zeros_like(like) if gradient is None else gradient for gradient in gradients]
+def _or_zeros(gradients: Sequence[Tensor | None], values: Iterable[Tensor]) -> list[Tensor]:
+    return [
+        torch.zeros_like(value) if gradient is None else gradient
+        for gradient, value in zip(gradients, values, strict=False)
+    ]
 
 
 class _Read(torch.autograd.Function):
@@ -95,13 +98,9 @@ def fused_read(
 
 
 def stack_directions(
-    queries: Sequence[Tensor],
-    gains: Sequence[Tensor | None],
-    *,
-    dtype: torch.dtype,
-    padding: int,
+    queries: Sequence[Tensor], gains: Sequence[Tensor | None], *, dtype: torch.dtype
 ) -> tuple[Any, ...]:
-    """Gives `query * gain` for each read under `padding` rows of zeros, that matrix as terms, and its rows.
+    """Gives a matrix with `query * gain` for each read, that matrix as terms, and its rows.
 
     Tensor cores multiply in the sources' `dtype`. The terms are of that dtype and sum to the fp32 matrix.
     """
@@ -110,8 +109,7 @@ def stack_directions(
         torch.ones_like(query) if gain is None else gain for query, gain in zip(queries, gains, strict=True)
     ]
     directions = torch.stack(list(queries)).to(wide) * torch.stack(factors).to(wide)
-    padded = F.pad(directions, (0, 0, padding, 0))
-    terms = [padded.detach()]
+    terms = [directions.detach()]
     if dtype in _DROPPED_BITS:
         narrow = all(vector.dtype.itemsize == 2 for vector in (*queries, *factors))
         for _ in range(1 if narrow else 2):
@@ -119,31 +117,30 @@ def stack_directions(
             head = (terms[-1].view(torch.int32) & -(1 << _DROPPED_BITS[dtype])).view(wide)
             terms[-1:] = head, terms[-1] - head
         terms = [term.to(dtype) for term in terms]
-    return padded, terms, *_rows(directions)
+    return directions, terms, *_rows(directions)
 
 
 class _Score(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, eps: float, terms: list[Tensor], directions: Tensor, *sources: Tensor
+        ctx: Any, sizes: Sequence[int], eps: float, terms: list[Tensor], directions: Tensor, *sources: Tensor
     ) -> tuple[Tensor, ...]:
-        scores, rstds = kernels.score_forward(sources, terms, eps)
-        ctx.save_for_backward(directions, scores, rstds, *sources)
-        return scores, *_aliases(ctx, sources)
+        scores, rstds = kernels.score_forward(sources, terms, sizes, eps)
+        ctx.save_for_backward(directions, rstds, *scores, *sources)
+        ctx.groups = len(sizes)
+        return *scores, *_aliases(ctx, sources)
 
     @staticmethod
-    def backward(ctx: Any, d_scores: Tensor | None, *d_later: Any) -> tuple[Tensor | None, ...]:
-        if d_scores is None:
-            return None, None, None, *d_later
-        directions, scores, rstds, *sources = ctx.saved_tensors
-        d_dots = d_scores * rstds.unsqueeze(-1)
-        shrinks = (d_dots * scores).sum(-1) * rstds / directions.shape[1]
-        if sources[0].dtype == torch.bfloat16:  # fp16 lacks the range
-            d_dots = d_dots.bfloat16()
+    def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
+        d_scores, d_later = gradients[: ctx.groups], gradients[ctx.groups :]
+        if all(d_piece is None for d_piece in d_scores):
+            return None, None, None, None, *d_later
+        directions, rstds, *saved = ctx.saved_tensors
+        scores, sources = saved[: ctx.groups], saved[ctx.groups :]
         d_sources, d_directions = kernels.score_backward(
-            sources, directions, d_dots, shrinks, _or_zeros(d_later, sources[0])
+            sources, directions, scores, rstds, _or_zeros(d_scores, scores), _or_zeros(d_later, sources)
         )
-        return None, None, d_directions, *d_sources
+        return None, None, None, d_directions, *d_sources
 
 
 def score_sources(
@@ -152,24 +149,30 @@ def score_sources(
     terms: Sequence[Tensor],
     *,
     first: int,
-    reads: int,
+    sizes: Sequence[int],
     eps: float,
 ) -> tuple[Tensor, ...]:
-    """Gives the scores, [sources, tokens, reads], for the directions from row `first`, and the sources."""
-    rows = slice(first, first + reads)
-    return _Score.apply(eps, [term[rows] for term in terms], directions[rows], *_dense(sources))
+    """Gives the scores, [sources, tokens, reads], of each group from row `first` on, and the sources."""
+    rows = slice(first, first + sum(sizes))
+    return _Score.apply(sizes, eps, [term[rows] for term in terms], directions[rows], *_dense(sources))
 
 
-def far_softmax(scores: Sequence[Tensor], *, firsts: Sequence[int], reads: int) -> tuple[Tensor, ...]:
-    """Gives a group's softmax over its far sources, [tokens, reads, sources], and each log-sum-exp."""
-    pieces = [
-        batch[..., first : first + reads].permute(1, 2, 0)
-        for batch, first in zip(scores, firsts, strict=True)
-    ]
-    logits = torch.cat(pieces, -1)
-    top = logits.detach().amax(-1, keepdim=True)  # `logsumexp` cannot trace a data-dependent token count
-    lse = top + (logits - top).exp().sum(-1, keepdim=True).log()
-    return (logits - lse).exp().contiguous(), *_rows(lse.squeeze(-1).T.contiguous())
+class _Softmax(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *scores: Tensor) -> tuple[Tensor, ...]:
+        weights, lses = kernels.softmax_forward(scores)
+        ctx.save_for_backward(weights)
+        ctx.sizes = [len(piece) for piece in scores]
+        return weights, *lses
+
+    @staticmethod
+    def backward(ctx: Any, d_weights: Tensor, *d_lses: Tensor) -> tuple[Tensor, ...]:
+        return kernels.softmax_backward(d_lses, *ctx.saved_tensors, d_weights).split(ctx.sizes)
+
+
+def far_softmax(scores: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Gives a group's softmax over its far sources, [tokens, reads, sources], and each read's log-sum-exp."""
+    return _Softmax.apply(*scores)
 
 
 class _Mix(torch.autograd.Function):
@@ -181,10 +184,11 @@ class _Mix(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
         weights, *sources = ctx.saved_tensors
-        d_fars, d_later = gradients[: -len(sources)], gradients[-len(sources) :]
+        d_fars, d_later = list(gradients[: -len(sources)]), gradients[-len(sources) :]
         if all(d_far is None for d_far in d_fars):
             return None, *d_later
-        d_sources, d_weights = kernels.mix_backward(sources, weights, _or_zeros(d_fars, sources[0]), d_later)
+        d_fars = _or_zeros(d_fars, itertools.repeat(sources[0]))
+        d_sources, d_weights = kernels.mix_backward(sources, weights, d_fars, d_later)
         return d_weights, *d_sources
 
 

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from attnres_fx.codegen.launch import power_of_two
 from attnres_fx.codegen.mix_plan import SOURCES_PER_LAUNCH
-from attnres_fx.codegen.score_plan import LEAST_READS, MOST_READS
+from attnres_fx.codegen.score_plan import MOST_READS
 from attnres_fx.codegen.steps import far_mix, far_softmax, fused_read, score_sources, stack_directions
 from attnres_fx.internals.inductor import memory_budget, recompute_in, region_of, static_size
 from attnres_fx.passes.cost import Prices, choose_groups, prices_for, recomputing_is_cheap
@@ -30,7 +29,7 @@ class _Group:
     reads: list[Node]
     far: list[Node]
     row: int  # of the first read's direction
-    scores: list[tuple[list[Node], Node, int]] = field(default_factory=list)  # sources, scores, first column
+    scores: list[tuple[list[Node], Node]] = field(default_factory=list)  # sources, and their scores
 
     @property
     def end(self) -> int:
@@ -105,8 +104,8 @@ def _groups(reads: list[Node], motion: Motion, prices: Prices) -> list[_Group]:
     return groups
 
 
-def _windows(groups: list[_Group]) -> Iterator[tuple[list[Node], list[_Group], int]]:
-    """Sources to score together, the groups that get those scores, and the rows of directions that takes."""
+def _windows(groups: list[_Group]) -> Iterator[tuple[list[Node], list[_Group]]]:
+    """Sources to score together, and the consecutive groups that get those scores."""
     users = defaultdict(list)
     for index, group in enumerate(groups):
         for source in group.far:
@@ -117,11 +116,13 @@ def _windows(groups: list[_Group]) -> Iterator[tuple[list[Node], list[_Group], i
     for key, sources in batches.items():
         waiting = [groups[index] for index in key]
         while waiting:
-            served = [group for group in waiting if group.end - waiting[0].row <= MOST_READS]
+            served = waiting[:1]
+            for group in waiting[1:]:
+                if group.row == served[-1].end and group.end - served[0].row <= MOST_READS:
+                    served.append(group)
             waiting = waiting[len(served) :]
-            rows = max(power_of_two(served[-1].end - served[0].row), LEAST_READS)
             for first in range(0, len(sources), SOURCES_PER_LAUNCH):
-                yield sources[first : first + SOURCES_PER_LAUNCH], served, rows
+                yield sources[first : first + SOURCES_PER_LAUNCH], served
 
 
 def _step(before: Node, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
@@ -134,13 +135,11 @@ def _step(before: Node, function: Callable[..., Any], *args: Any, **kwargs: Any)
 def _emit(groups: list[_Group], recompute: bool, checkpointed: bool) -> None:
     reads = [read for group in groups for read in group.reads]
     first, dtype = reads[0], reads[0].meta["stream"].dtype
-    windows = list(_windows(groups))
-    padding = max(0, *(rows - served[-1].end for _, served, rows in windows))
 
     queries, gains = map(list, zip(*map(_vectors, reads), strict=True))
     for vector in (*queries, *gains):
         hoist(vector, first)
-    stack = _step(first, stack_directions, queries, gains, dtype=dtype, padding=padding)
+    stack = _step(first, stack_directions, queries, gains, dtype=dtype)
     directions, terms = item(stack, 0), item(stack, 1)
 
     common: dict[Node, Node] = {}  # the far kernels take sources of one dtype
@@ -150,22 +149,21 @@ def _emit(groups: list[_Group], recompute: bool, checkpointed: bool) -> None:
             common[source] = (
                 _step(group.reads[0], torch.ops.aten.to.dtype, source, dtype) if differs else source
             )
-    for sources, served, rows in windows:
-        start, sources = served[-1].end - rows, [common[source] for source in sources]
-        settings = dict(first=start + padding, reads=rows, eps=first.kwargs["eps"])
+    for sources, served in _windows(groups):
+        sources, sizes = [common[source] for source in sources], [len(group.reads) for group in served]
+        settings = dict(first=served[0].row, sizes=sizes, eps=first.kwargs["eps"])
         step = _step(served[0].reads[0], score_sources, sources, directions, terms, **settings)
         recompute_in(step, _FAR_REGION if checkpointed else None)
-        scores = item(step, 0)
-        for group in served:
-            group.scores.append((sources, scores, group.row - start))
+        for index, group in enumerate(served):
+            group.scores.append((sources, item(step, index)))
     for group in groups:
         _emit_far_pass(group, stack, recompute)
 
 
 def _emit_far_pass(group: _Group, stack: Node, recompute: bool) -> None:
-    batches, scores, firsts = map(list, zip(*group.scores, strict=True))
+    batches, scores = map(list, zip(*group.scores, strict=True))
     first, sources = group.reads[0], [source for batch in batches for source in batch]
-    softmax = _step(first, far_softmax, scores, firsts=firsts, reads=len(group.reads))
+    softmax = _step(first, far_softmax, scores)
     mix = _step(first, far_mix, sources, item(softmax, 0))
     recompute_in(mix, _FAR_REGION if recompute else None)
     for index, read in enumerate(group.reads):

@@ -30,7 +30,7 @@ def test_training_matches_the_definition_and_is_profiled(dtype):
     assert all(ours[name] <= max(1.2 * theirs[name], 2e-5) for name in ours), (ours, theirs)
 
     ops, found = profiled(lambda: results(run, model, x))
-    assert ops == {"attnres::score_forward", "attnres::score_backward"}
+    assert ops == {f"attnres::{op}_{way}" for op in ("score", "softmax") for way in ("forward", "backward")}
     for op in ("read_forward", "read_backward"):
         loops = [kernel for kernel in found if op in kernel.name]
         assert sum(kernel.calls for kernel in loops) >= 4

@@ -1,5 +1,6 @@
 """The Triton kernels without a GPU: interpreted, built for sm_90, and inside Inductor's CUDA output."""
 
+import contextlib
 import re
 
 import pytest
@@ -7,10 +8,10 @@ import torch
 
 pytest.importorskip("triton")
 
-from attnres_fx.codegen import kernels, mix_plan, read_plan, score_plan
+from attnres_fx.codegen import kernels, mix_plan, read_plan, score_plan, softmax_plan
 from attnres_fx.codegen.launch import H100_PROCESSORS, Runner
 from attnres_fx.codegen.read_plan import ReadSpec
-from attnres_fx.codegen.steps import score_sources, stack_directions
+from attnres_fx.codegen.steps import far_softmax, score_sources, stack_directions
 from tests.chains import Chain, Passes, errors
 from tests.reference import relative_error
 from tests.without_gpu import CudaOutput, build, interpreted
@@ -79,25 +80,47 @@ def test_interpreted_scores_of_bf16_sources_keep_fp32_accuracy(parameters):
     queries, gains = torch.randn(2, 16, 200).to(parameters)
     sources = torch.randn(2, 70, 200).bfloat16()
     with interpreted():
-        directions, terms, *_ = stack_directions(list(queries), list(gains), dtype=BF16, padding=0)
-        scores, *_ = score_sources(list(sources), directions, terms, first=0, reads=16, eps=0.0)
+        directions, terms, *_ = stack_directions(list(queries), list(gains), dtype=BF16)
+        scores = score_sources(list(sources), directions, terms, first=0, sizes=[5, 1, 10], eps=0.0)[:3]
     keys = torch.nn.functional.normalize(sources.double(), dim=-1) * 200**0.5
-    torch.testing.assert_close(scores.double(), keys @ (queries.double() * gains).T, rtol=0, atol=3e-5)
+    expected = keys @ (queries.double() * gains).T
+    torch.testing.assert_close(torch.cat(scores, -1).double(), expected, rtol=0, atol=3e-5)
 
 
 @pytest.mark.parametrize("dtype", [FP32, BF16, FP16])
 def test_interpreted_score_gradients_over_many_tokens(dtype):
     sources, later = torch.randn(2, 2, 150, 70).to(dtype)
-    directions, shrinks = torch.randn(16, 70).bfloat16().float(), torch.randn(2, 150)
-    d_dots = torch.randn(2, 150, 16).to(BF16 if dtype == BF16 else FP32)
+    # Numbers that bf16 holds, so that rounding them changes nothing.
+    directions, rstds = torch.randn(19, 70).bfloat16().float(), 2.0 ** torch.randint(-1, 2, (2, 150))
+    scores, d_scores = torch.randn(2, 2, 150, 19).bfloat16().float()
+    pieces, d_pieces = (list(whole.split([6, 1, 12], -1)) for whole in (scores, d_scores))
     with interpreted():
         d_sources, d_directions = kernels.score_backward(
-            list(sources), directions, d_dots, shrinks, list(later)
+            list(sources), directions, pieces, rstds, d_pieces, list(later)
         )
+    d_dots = d_scores * rstds.unsqueeze(-1)
+    shrinks = (d_dots.double() * scores).sum(-1) * rstds / 70
     expected = later + d_dots.double() @ directions.double() - shrinks.unsqueeze(-1) * sources
     torch.testing.assert_close(torch.stack(d_sources), expected.to(dtype))
     expected = torch.einsum("str,std->rd", d_dots.double(), sources.double())
     torch.testing.assert_close(d_directions, expected.float(), rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize(("sizes", "reads"), [([1], 1), ([2, 1, 4], 6), ([32, 32, 3], 17)])
+@pytest.mark.parametrize("device", [interpreted, contextlib.nullcontext])
+def test_far_softmax_of_large_scores(sizes, reads, device):
+    def outcome(softmax, scores):
+        weights, *lses = softmax(scores.requires_grad_())
+        loss = (weights * pulls).sum() + (torch.stack(lses, -1) * pulls[..., 0].cos()).sum()
+        return [value.double() for value in (weights, *lses, *torch.autograd.grad(loss, scores))]
+
+    def textbook(scores):
+        return scores.softmax(0).permute(1, 2, 0), *scores.logsumexp(0).T
+
+    scores, pulls = torch.randn(sum(sizes), 37, reads) - 200, torch.randn(37, reads, sum(sizes))
+    with device():
+        found = outcome(lambda scores: far_softmax(scores.split(sizes)), scores)
+    torch.testing.assert_close(found, outcome(textbook, scores.detach().double()), rtol=1e-5, atol=2e-6)
 
 
 def planned(width, dtype, near=2, far=7, reads=6, tokens=16_384):
@@ -114,9 +137,11 @@ def planned(width, dtype, near=2, far=7, reads=6, tokens=16_384):
     weights = empty(tokens, reads, far, dtype=FP32)
     mix_plan.mix_forward(run, [row] * far, weights)
     mix_plan.mix_backward(run, [row] * far, weights, [row] * reads, [row] * far)
-    _, rstds = score_plan.score_forward(run, [row] * 2, [empty(64, width)] * (4 // dtype.itemsize), 1e-6)
-    d_dots = empty(2, tokens, 64, dtype=BF16 if dtype == BF16 else FP32)
-    score_plan.score_backward(run, [row] * 2, empty(64, width, dtype=FP32), d_dots, rstds, [row] * 2)
+    terms = [empty(9 * 6, width)] * (4 // dtype.itemsize)
+    scores, rstds = score_plan.score_forward(run, [row] * 2, terms, [6] * 9, 1e-6)
+    score_plan.score_backward(run, [row] * 2, terms[0].float(), scores, rstds, scores, [row] * 2)
+    weights, lses = softmax_plan.softmax_forward(run, scores)
+    softmax_plan.softmax_backward(run, lses, weights, weights)
     return launches
 
 
@@ -136,8 +161,9 @@ def test_builds_for_sm90_with_wide_accesses_and_no_atomics(shape, spill):
         assert kernel.spilled <= spill, launch.name
         assert kernel.shared <= 99 * 1024, launch.name  # what the smallest supported GPU has
         assert not re.search(r"\b(atom|red)\.", kernel.ptx), launch.name
-        if launch.template != "sum_shares":
+        if any(name.startswith(("d_source", "far", "normed")) for name in launch.arguments):
             assert re.search(r"st\.global\.v4", kernel.ptx), launch.name
+        if "source0" in launch.arguments:
             assert not re.search(r"(ld|st)\.global\S*\.b16", kernel.ptx), launch.name
 
 
