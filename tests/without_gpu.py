@@ -185,7 +185,9 @@ def _cuda_code(module, is_backward, is_inference):
     def moved(value):
         if not isinstance(value, torch.Tensor):
             return value
-        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=CUDA)
+        # The offset tells Inductor whether the input is aligned.
+        storage = torch.empty(value.untyped_storage().nbytes() // value.itemsize, dtype=value.dtype, device=CUDA)
+        return storage.as_strided(value.shape, value.stride(), value.storage_offset())
 
     register_lowerings()
     with _pretend_h100(), _few_programs(), mode, V.set_fake_mode(mode), torch.no_grad(), DebugContext():
