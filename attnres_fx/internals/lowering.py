@@ -60,13 +60,19 @@ def inline(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.clone.default):
         node.meta["inductor_realize_to_strides"] = True
     known = len(V.graph.buffers)
-    results = lowering.process_subgraph_nodes(module, [buffers[place] for place in places])
+    results = lowering.process_subgraph_nodes(module, [_without_offset(buffers[place]) for place in places])
     results = tree_map_only(ir.TensorBox, _stored, results)
     # Such a loop is vectorised over tokens, and would keep its neighbours from sharing their loop over them.
     V.graph.no_fuse_buffer_names.update(
         buffer.get_name() for buffer in V.graph.buffers[known:] if _is_token_scalar(buffer)
     )
     return results
+
+
+def _without_offset(buffer: ir.TensorBox) -> ir.TensorBox:
+    """Copy a row out of its matrix. With its offset in the code, like loops would each be compiled."""
+    is_row = isinstance(buffer.data, ir.BaseView) and len(buffer.get_size()) == 1
+    return call(torch.ops.aten.clone.default, [buffer]) if is_row else buffer
 
 
 def _is_token_scalar(buffer: ir.Buffer) -> bool:
