@@ -186,7 +186,9 @@ def _cuda_code(module, is_backward, is_inference):
         if not isinstance(value, torch.Tensor):
             return value
         # The offset tells Inductor whether the input is aligned.
-        storage = torch.empty(value.untyped_storage().nbytes() // value.itemsize, dtype=value.dtype, device=CUDA)
+        storage = torch.empty(
+            value.untyped_storage().nbytes() // value.itemsize, dtype=value.dtype, device=CUDA
+        )
         return storage.as_strided(value.shape, value.stride(), value.storage_offset())
 
     register_lowerings()
