@@ -12,7 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from attnres_fx.codegen import kernels
 from attnres_fx.codegen.listing import launches_of
 from attnres_fx.codegen.read_plan import MOST_NEAR
-from attnres_fx.codegen.steps import far_mix, fused_read
+from attnres_fx.codegen.steps import far_mix, fused_read, score_sources
 from attnres_fx.passes.cost import choose_groups, prices_for, recomputing_is_cheap
 from attnres_fx.passes.fuse import reads_in
 from attnres_fx.passes.graph import op_name
@@ -266,6 +266,20 @@ def test_selective_checkpoint_regions_are_entered():
     torch.testing.assert_close(found, results(twin, twin, x))
     regions = list(backend.graphs[0].children())
     assert len(regions) == 2 and not any(reads_in(region.graph) for region in regions)
+
+
+def test_sources_that_a_middle_group_leaves_out():
+    class Gap(Chain):
+        def forward(self, x):
+            read, waves = x, [(x * pitch).cos() for pitch in range(1, 9)]
+            for index, (query, gain) in enumerate(zip(self.queries, self.gains, strict=True)):
+                seen = waves[4:] if index // 4 == 1 else waves[:4]
+                read = self.read([x, *seen, read.sin()], query, gain, 1e-6, 1.0)
+            return read
+
+    steps = check(Gap(writes=12)).calls(score_sources)
+    windows = sorted((step.kwargs["first"], *step.kwargs["sizes"]) for step in steps)
+    assert windows == [(0, 4), (0, 4, 4, 4), (4, 4), (8, 4)]
 
 
 def test_one_read_of_300_sources():

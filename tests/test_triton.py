@@ -232,7 +232,7 @@ def test_cuda_output_for_training_runs_and_leaves_inductor_only_the_first_norm()
     for index, direction in enumerate(["forward", "backward"]):
         launches = output.launches(index)
         assert launches.count(f"attnres_read_{direction}") == 6
-        assert {f"attnres_mix_{direction}", f"attnres_score_{direction}"} <= {*launches}
+        assert {f"attnres_{kernel}_{direction}" for kernel in ("mix", "softmax", "score")} <= {*launches}
         assert len(stream_kernels(output.codes[index], x.shape)) == 1
     assert all(".target sm_90" in ptx for ptx in output.build_ours())
 
