@@ -134,6 +134,11 @@ def power_of_two(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
+def dot_rows(count: int) -> int:
+    """The least side of a `tl.dot` tile that holds `count`."""
+    return max(power_of_two(count), DOT_ROWS)
+
+
 def numbered(prefix: str, buffers: Sequence[Buffer | None]) -> dict[str, Buffer]:
     """One pointer argument for each buffer, so that nothing is stacked."""
     return {f"{prefix}{index}": buffer for index, buffer in enumerate(buffers) if buffer is not None}

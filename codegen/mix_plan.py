@@ -2,7 +2,16 @@
 
 from collections.abc import Sequence
 
-from attnres_fx.codegen.launch import DOT_ROWS, Buffer, Launch, Runner, numbered, power_of_two, rows_and_width
+from attnres_fx.codegen.launch import (
+    DOT_ROWS,
+    Buffer,
+    Launch,
+    Runner,
+    dot_rows,
+    numbered,
+    power_of_two,
+    rows_and_width,
+)
 
 SOURCES_PER_LAUNCH = 32
 PACKING_TOKENS = 8192  # fewer tokens need a program each to fill the device
@@ -45,7 +54,7 @@ def mix_backward(
         count = len(sources[batch])
         # Padding costs shared-memory traffic, so two tokens share a tile where both fit.
         packed = 2 if 2 * max(count, reads) <= DOT_ROWS and run.expected(tokens) >= PACKING_TOKENS else 1
-        source_rows, read_rows = (max(power_of_two(rows), DOT_ROWS) for rows in (count, reads))
+        source_rows, read_rows = dot_rows(count), dot_rows(reads)
         arguments = numbered("source", sources[batch]) | numbered("d_later", d_later[batch])
         arguments |= numbered("d_far", d_fars) | numbered("d_source", d_sources[batch])
         arguments |= dict(weights=weights, d_weights=d_weights, tokens=tokens)

@@ -4,24 +4,11 @@ from collections.abc import Sequence
 
 import torch
 
-from attnres_fx.codegen.launch import (
-    DOT_ROWS,
-    Buffer,
-    Launch,
-    Runner,
-    numbered,
-    power_of_two,
-    rows_and_width,
-    sum_shares,
-)
+from attnres_fx.codegen.launch import Buffer, Launch, Runner, dot_rows, numbered, rows_and_width, sum_shares
 from attnres_fx.codegen.precision import wide_dtype
 
 MOST_READS = 64  # that one launch scores
 GATHER_TILE = 1024  # scores for each program
-
-
-def _padded(reads: int) -> int:
-    return max(power_of_two(reads), DOT_ROWS)
 
 
 def score_forward(
@@ -33,7 +20,7 @@ def score_forward(
     of each source, [sources, tokens].
     """
     tokens, width = rows_and_width(sources[0])
-    reads, itemsize, wide = _padded(sum(sizes)), sources[0].dtype.itemsize, wide_dtype(sources)
+    reads, itemsize, wide = dot_rows(sum(sizes)), sources[0].dtype.itemsize, wide_dtype(sources)
     scores = [run.empty([len(sources), tokens, size], wide) for size in sizes]
     rstds = run.empty([len(sources), tokens], wide)
 
@@ -61,7 +48,7 @@ def _gather(
 ) -> tuple[Buffer, Buffer]:
     """The dot products' gradient, and the multiple of each source that its rstd takes off its gradient."""
     (count, tokens), sizes = rstds.shape, [int(piece.shape[-1]) for piece in scores]
-    reads, rows = _padded(sum(sizes)), count * tokens
+    reads, rows = dot_rows(sum(sizes)), count * tokens
     dtype = source.dtype if source.dtype == torch.bfloat16 else rstds.dtype  # fp16 lacks the range
     d_dots, shrinks = run.empty([count, tokens, reads], dtype), run.like(rstds)
     arguments = numbered("scores", scores) | numbered("d_scores", d_scores)
@@ -98,7 +85,7 @@ def score_backward(
         width=width,
         sources=len(sources),
         count=count,
-        reads=_padded(count),
+        reads=dot_rows(count),
         precision="tf32x3" if sources[0].dtype == torch.float32 else "tf32",
         tile_tokens=tile_tokens,
         tile_columns=tile_columns,

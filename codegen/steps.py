@@ -4,8 +4,7 @@ Each step that takes sources also returns them, last. A later step takes those a
 hands this one the sources' gradients so far, and the kernels add to them: autograd has nothing left to sum.
 """
 
-import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -34,10 +33,10 @@ def _rows(matrix: Tensor) -> list[Tensor]:
     return [row for rows in matrix.split(8) for row in rows.unbind()]
 
 
-def _or_zeros(gradients: Sequence[Tensor | None], values: Iterable[Tensor]) -> list[Tensor]:
+def _or_zeros(gradients: Sequence[Tensor | None], values: Sequence[Tensor]) -> list[Tensor]:
     return [
         torch.zeros_like(value) if gradient is None else gradient
-        for gradient, value in zip(gradients, values, strict=False)
+        for gradient, value in zip(gradients, values, strict=True)
     ]
 
 
@@ -184,11 +183,11 @@ class _Mix(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
         weights, *sources = ctx.saved_tensors
-        d_fars, d_later = list(gradients[: -len(sources)]), gradients[-len(sources) :]
+        d_fars, d_later = gradients[: -len(sources)], gradients[-len(sources) :]
         if all(d_far is None for d_far in d_fars):
             return None, *d_later
-        d_fars = _or_zeros(d_fars, itertools.repeat(sources[0]))
-        d_sources, d_weights = kernels.mix_backward(sources, weights, d_fars, d_later)
+        filled = _or_zeros(d_fars, [sources[0]] * len(d_fars))
+        d_sources, d_weights = kernels.mix_backward(sources, weights, filled, d_later)
         return d_weights, *d_sources
 
 

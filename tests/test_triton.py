@@ -161,9 +161,10 @@ def test_builds_for_sm90_with_wide_accesses_and_no_atomics(shape, spill):
         assert kernel.spilled <= spill, launch.name
         assert kernel.shared <= 99 * 1024, launch.name  # what the smallest supported GPU has
         assert not re.search(r"\b(atom|red)\.", kernel.ptx), launch.name
-        if any(name.startswith(("d_source", "far", "normed")) for name in launch.arguments):
+        # A group's scores for a token are too few for wide stores.
+        if launch.template not in ("sum_shares", "score_forward", "softmax_forward", "softmax_backward"):
             assert re.search(r"st\.global\.v4", kernel.ptx), launch.name
-        if "source0" in launch.arguments:
+        if launch.template != "sum_shares":
             assert not re.search(r"(ld|st)\.global\S*\.b16", kernel.ptx), launch.name
 
 
