@@ -5,7 +5,6 @@ import math
 import signal
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from importlib.metadata import distributions
 from pathlib import Path
 
@@ -58,7 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--rounds", type=count, default=1, help="turns that each arm takes, in a new process (default: 1)")
     add("--timeout", type=count, default=240, help="seconds for one arm's process (default: 240)")
     add("--budget", type=count, help="seconds for the whole command; the arms left over are marked")
-    add("--jobs", type=count, default=1, help="arms that compile at once, before any is timed (default: 1)")
+    add("--jobs", type=count, default=1, help="arms that compile at once; each is timed alone (default: 1)")
     return parser
 
 
@@ -80,21 +79,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     runner = Runner(args.repeats, args.timeout, deadline, args.jobs, logs, args.rounds)
     versions = {found.name: found.version for name in _VERSIONS.split() for found in distributions(name=name)}
     setting = {"hardware": hardware(device), **versions}
-    skipped = {"status": "not run", "detail": "skipped"}
-    results = [Result(case, {arm: {"status": "not run"} for arm in case.arms}) for case in cases]
-    for result in results:
-        result.rows.update({arm: skipped for arm in args.skip if arm in result.rows})
-        case = replace(result.case, arms=tuple(arm for arm in result.rows if arm not in args.skip))
-        for arm, row in tqdm(runner.rows(case), case.name, len(case.arms) * args.rounds):
-            result.rows[arm] = row
-            # After every arm, so that a command that is stopped leaves what it had.
-            report.write(results, setting, args.out)
-    print(report.write(results, setting, args.out))
-    ours = [row for result in results for arm, row in result.rows.items() if arm.startswith("ours")]
+    results = {case: Result(case, {arm: {"status": "not run"} for arm in case.arms}) for case in cases}
+    entries = [(case, arm) for case in cases for arm in case.arms]
+    for case, arm in (entry for entry in entries if entry[1] in args.skip):
+        results[case].rows[arm]["detail"] = "skipped"
+    entries = [entry for entry in entries if entry[1] not in args.skip]
+    try:
+        for (case, arm), row in tqdm(runner.rows(entries), total=len(entries) * args.rounds):
+            results[case].rows[arm] = row
+    finally:  # a command that is stopped leaves what it had
+        print(report.write(list(results.values()), setting, args.out))
+    ours = [row for result in results.values() for arm, row in result.rows.items() if arm.startswith("ours")]
     return int(any(row["status"] in ("wrong", "failed", "timed out") for row in ours))
 
 
 if __name__ == "__main__":
-    # As an exception, so that the arm that is running is ended too.
+    # As an exception, so that the arms that are running are ended too.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     raise SystemExit(main())

@@ -114,14 +114,14 @@ def test_arms_take_turns_and_get_their_median_round(tmp_path, monkeypatch):
     turns = [("ours", ok(9)), ("plain", ok(2)), ("fla", ok(1))]
     turns += [("ours", ok(3)), ("plain", ok(4)), ("fla", wrong), ("ours", ok(4)), ("plain", spent)]
 
-    def run(self, case, arm, repeats):
+    def run(self, case, arm):
         expected, row = turns.pop(0)
         assert arm == expected
         return row
 
     monkeypatch.setattr(Runner, "run", run)
     runner = Runner(repeats=1, timeout=1, deadline=math.inf, jobs=1, logs=tmp_path, rounds=3)
-    rows = dict(runner.rows(replace(CHAIN, arms=("ours", "plain", "fla"))))
+    rows = {arm: row for (_, arm), row in runner.rows([(CHAIN, arm) for arm in ("ours", "plain", "fla")])}
     assert rows["ours"] == ok(9) | {"seconds": 4, "fastest": 3, "rounds": [9, 3, 4]}
     assert rows["plain"]["seconds"] == 3 and rows["fla"] == wrong
 
@@ -129,11 +129,11 @@ def test_arms_take_turns_and_get_their_median_round(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_a_process_that_fails_or_runs_out_of_time_is_shown_as_such(tmp_path):
     runner = Runner(repeats=1, timeout=300, deadline=math.inf, jobs=2, logs=tmp_path)
-    failed = runner.run(replace(CHAIN, norm="absent"), "plain", 1)
+    failed = runner.run(replace(CHAIN, norm="absent"), "plain")
     assert failed == {"status": "failed", "detail": "KeyError: 'absent'"}
-    case = replace(CHAIN, arms=("plain", "ours"))
-    assert [row["status"] for _, row in replace(runner, timeout=0.01).rows(case)] == ["timed out"] * 2
-    assert [row["status"] for _, row in replace(runner, deadline=0).rows(case)] == ["not run"] * 2
+    entries = [(CHAIN, "plain"), (CHAIN, "ours")]
+    assert [row["status"] for _, row in replace(runner, timeout=0.01).rows(entries)] == ["timed out"] * 2
+    assert [row["status"] for _, row in replace(runner, deadline=0).rows(entries)] == ["not run"] * 2
 
 
 @pytest.mark.slow
