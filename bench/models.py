@@ -27,6 +27,8 @@ def _config(case: Case) -> Any:
     layers, heads = case.writes // 2, max(1, case.width // (128 if case.model == "llama" else 64))
     # The real vocabulary from width 4096. Below it the head would outweigh the layers and hide the chain.
     common = dict(vocab_size=min(32_000, 8 * case.width), bos_token_id=1, eos_token_id=2)
+    # At the stock 0.02 a wide model amplifies bf16's rounding past the check's tolerance, however it is run.
+    common["initializer_range"] = 0.5 * case.width**-0.5
     if case.model == "gpt2":
         no_dropout = dict(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
         return GPT2Config(n_embd=case.width, n_layer=layers, n_head=heads, **no_dropout, **common)
