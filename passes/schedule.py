@@ -14,7 +14,7 @@ from attnres_fx.codegen.score_plan import MOST_READS
 from attnres_fx.codegen.steps import far_mix, far_softmax, fused_read, score_sources, stack_directions
 from attnres_fx.internals.inductor import memory_budget, recompute_in, region_of, static_size
 from attnres_fx.passes.cost import Prices, choose_groups, prices_for, recomputing_is_cheap
-from attnres_fx.passes.fuse import item, value_of
+from attnres_fx.passes.fuse import SUMMED, item, value_of
 from attnres_fx.passes.graph import tensor_of
 from attnres_fx.passes.motion import Motion, hoist
 
@@ -22,6 +22,7 @@ SOURCES, ADDENDS, FAR, FAR_LSE, QUERY, GAIN = range(6)  # arguments of `fused_re
 
 # Later than every checkpoint region, so the partitioner saves a far pass's sources and not its mixes.
 _FAR_REGION = sys.maxsize
+_NARROW = torch.bfloat16  # fp16 lacks the range of an fp32 sum
 
 
 @dataclass
@@ -46,7 +47,7 @@ def schedule(graph: Graph, kind: str = "auto", recompute: bool | None = None) ->
         checkpointed = any(region_of(read) is not None for read in reads)
         lean = checkpointed or (_should_recompute(graph, reads) if recompute is None else recompute)
         if groups := _groups(reads, motion, prices_for(reads[-1].meta["stream"], kind, lean)):
-            _emit(groups, lean, checkpointed)
+            _emit(groups, _narrow_sums(reads), lean, checkpointed)
 
 
 def _should_recompute(graph: Graph, reads: list[Node]) -> bool:
@@ -56,8 +57,8 @@ def _should_recompute(graph: Graph, reads: list[Node]) -> bool:
     return memory_budget() < 1 or recomputing_is_cheap(reads[-1].meta["stream"], len(reads), weights)
 
 
-def _sources(read: Node) -> list[Node]:
-    return list(read.args[SOURCES])  # type: ignore[arg-type]
+def _nodes(read: Node, place: int) -> list[Node]:
+    return list(read.args[place])  # type: ignore[arg-type]
 
 
 def _vectors(read: Node) -> tuple[Any, Any]:
@@ -68,7 +69,7 @@ def _chains(graph: Graph, motion: Motion) -> Iterator[list[Node]]:
     """Reads that start from one source, and whose queries are all there at the first of them."""
     chains: dict[object, list[Node]] = {}
     for read in graph.find_nodes(op="call_function", target=fused_read):
-        oldest = min(_sources(read), default=read)
+        oldest = min(_nodes(read, SOURCES), default=read)
         key = (
             oldest,
             motion.stretch(read),
@@ -85,7 +86,7 @@ def _groups(reads: list[Node], motion: Motion, prices: Prices) -> list[_Group]:
     bits: dict[Node, int] = {}
     counts, shareable = [], []
     for read in reads:
-        sources = _sources(read)
+        sources = _nodes(read, SOURCES)
         for source in sources:
             if source not in bits:
                 bits[source] = 1 << len(bits) if motion.is_settled(source, read) else 0
@@ -98,10 +99,32 @@ def _groups(reads: list[Node], motion: Motion, prices: Prices) -> list[_Group]:
     for group in choose_groups(counts, shareable, prices):
         if group.far:
             far = [
-                source for source in dict.fromkeys(_sources(reads[group.start])) if bits[source] & group.far
+                source
+                for source in dict.fromkeys(_nodes(reads[group.start], SOURCES))
+                if bits[source] & group.far
             ]
             groups.append(_Group(reads[group.start : group.stop], far, groups[-1].end if groups else 0))
     return groups
+
+
+def _narrow_sums(reads: list[Node]) -> torch.dtype:
+    """Gives the far passes' dtype: bf16 if each write was rounded to it already, as under autocast.
+
+    A running sum keeps the stream's dtype. One that is finished, or is a single write, is stored in bf16.
+    """
+    stream, summing = reads[0].meta["stream"].dtype, [read for read in reads if read.args[ADDENDS]]
+    addends = [[value_of(addend).dtype for addend in _nodes(read, ADDENDS)] for read in summing]
+    if stream != torch.float32 or not summing or not all(_NARROW in dtypes for dtypes in addends):
+        return stream
+    for read, dtypes in zip(summing, addends, strict=True):
+        summed = next(user for user in read.users if user.args[1] == SUMMED)
+        if all(
+            user.target is fused_read and (len(dtypes) == 1 or summed not in _nodes(user, ADDENDS))
+            for user in summed.users
+        ):
+            read.update_kwarg("summed", _NARROW)
+            summed.meta["example_value"] = value_of(summed).to(_NARROW)
+    return _NARROW
 
 
 def _windows(groups: list[_Group]) -> Iterator[tuple[list[Node], list[_Group]]]:
@@ -132,9 +155,9 @@ def _step(before: Node, function: Callable[..., Any], *args: Any, **kwargs: Any)
     return step
 
 
-def _emit(groups: list[_Group], recompute: bool, checkpointed: bool) -> None:
+def _emit(groups: list[_Group], dtype: torch.dtype, recompute: bool, checkpointed: bool) -> None:
     reads = [read for group in groups for read in group.reads]
-    first, dtype = reads[0], reads[0].meta["stream"].dtype
+    first = reads[0]
 
     queries, gains = map(list, zip(*map(_vectors, reads), strict=True))
     for vector in (*queries, *gains):
@@ -167,7 +190,7 @@ def _emit_far_pass(group: _Group, stack: Node, recompute: bool) -> None:
     mix = _step(first, far_mix, sources, item(softmax, 0))
     recompute_in(mix, _FAR_REGION if recompute else None)
     for index, read in enumerate(group.reads):
-        near = list((Counter(_sources(read)) - Counter(group.far)).elements())
+        near = list((Counter(_nodes(read, SOURCES)) - Counter(group.far)).elements())
         direction = item(stack, 2 + group.row + index)
         read.args = (
             near,

@@ -86,7 +86,7 @@ def test_gpu_autocast():
     model, x = Chain(width=768, norm="layer", fanout=1).cuda(), torch.randn(512, 768, device="cuda")
     plain, autocast = model.textbook(torch.float32), torch.autocast("cuda", torch.bfloat16)
     ours, theirs = errors(autocast(compiled(model)), model, x), errors(autocast(plain), plain, x)
-    assert all(ours[name] <= 1.2 * theirs[name] for name in ours), (ours, theirs)
+    assert all(ours[name] <= 1.3 * theirs[name] for name in ours), (ours, theirs)
 
 
 @pytest.mark.gpu

@@ -1,6 +1,10 @@
 import json
 import math
+import os
+import socket
+import subprocess
 import sys
+import threading
 import types
 from dataclasses import replace
 
@@ -13,6 +17,7 @@ from bench.cases import SUITES, Case
 from bench.results import Result
 from bench.runner import Runner
 from bench.targets import judge
+from bench.turns import Queue, Turns
 from tests import reference
 
 CHAIN = Case("chain", "train", 5, 2, 32, 70, dtype="float32", device="cpu")
@@ -124,6 +129,27 @@ def test_arms_take_turns_and_get_their_median_round(tmp_path, monkeypatch):
     rows = {arm: row for (_, arm), row in runner.rows([(CHAIN, arm) for arm in ("ours", "plain", "fla")])}
     assert rows["ours"] == ok(9) | {"seconds": 4, "fastest": 3, "rounds": [9, 3, 4]}
     assert rows["plain"]["seconds"] == 3 and rows["fla"] == wrong
+
+
+def test_other_arms_are_paused_only_while_one_is_timed():
+    other = subprocess.Popen(["sleep", "60"], start_new_session=True)
+    turns, (ours, theirs) = Turns(groups={other.pid}), socket.socketpair()
+    server, queue = threading.Thread(target=turns.serve, args=(-1, ours), daemon=True), Queue(theirs)
+    server.start()
+    try:
+        with queue.turn():
+            assert turns.lock.locked()
+            assert os.waitpid(other.pid, os.WUNTRACED | os.WNOHANG) == (0, 0)
+        with queue.turn(alone=True):
+            assert os.WIFSTOPPED(os.waitpid(other.pid, os.WUNTRACED)[1])
+        assert os.WIFCONTINUED(os.waitpid(other.pid, os.WCONTINUED)[1])
+    finally:
+        theirs.close()
+        server.join()
+        ours.close()
+        other.kill()
+        other.wait()
+    assert not turns.lock.locked()
 
 
 @pytest.mark.slow

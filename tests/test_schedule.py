@@ -155,7 +155,26 @@ def test_autocast_casts_are_absorbed():
     assert [step.kwargs["normed"] for step in backend.calls(fused_read)] == [torch.bfloat16] * 3 + [
         torch.float32
     ]
-    assert "to" not in names(backend)
+    casts = [node for node in backend.graphs[0].graph.nodes if op_name(node) == "to"]
+    assert [cast.args[0].op for cast in casts] == ["placeholder"]  # the embedding, for the far passes
+
+
+@pytest.mark.parametrize(
+    ("writes", "sums"),
+    [
+        (torch.bfloat16, [torch.bfloat16, torch.float32, torch.bfloat16] * 2),
+        (torch.float16, [torch.float32] * 6),
+    ],
+)
+def test_under_autocast_only_running_sums_stay_in_fp32(writes, sums):
+    model, x = Chain(writes=6, block=3, width=128, fanout=1), torch.randn(64, 128)
+    backend, autocast = Passes("aot_eager", schedule="two_phase"), torch.autocast("cpu", writes)
+    ours, uncompiled = (
+        errors(autocast(torch.compile(model, backend=backend)), model, x),
+        errors(autocast(model), model, x),
+    )
+    assert [step.kwargs["summed"] for step in backend.calls(fused_read)] == sums
+    assert all(ours[name] <= 1.3 * uncompiled[name] for name in ours), (ours, uncompiled)
 
 
 def test_sources_of_two_dtypes():
