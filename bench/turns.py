@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 _DEVICE, _MACHINE, _OVER = b"d", b"m", b"."
-TUNING_MS = dict(warmup=5, rep=25)  # for each of a peer's settings
+TUNING_MS = 25  # for each of a peer's settings
 
 
 def signal_groups(groups: Iterable[int], number: signal.Signals) -> None:
@@ -68,8 +68,9 @@ class Queue:
         import triton.testing
         from torch._inductor.runtime.benchmarking import benchmarker
 
-        triton.testing.do_bench = self._in_turn(functools.partial(triton.testing.do_bench, **TUNING_MS))
-        triton.testing.do_bench_cudagraph = self._in_turn(triton.testing.do_bench_cudagraph)
+        launches = functools.partial(triton.testing.do_bench, warmup=TUNING_MS / 5, rep=TUNING_MS)
+        replays = functools.partial(triton.testing.do_bench_cudagraph, rep=TUNING_MS / 10)  # it makes ten
+        triton.testing.do_bench, triton.testing.do_bench_cudagraph = map(self._in_turn, (launches, replays))
         benchmarker.benchmark_gpu = self._in_turn(benchmarker.benchmark_gpu)
 
     def _in_turn(self, timer: Callable[..., Any]) -> Callable[..., Any]:
