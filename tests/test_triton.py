@@ -239,6 +239,14 @@ def test_cuda_output_for_training_runs_and_leaves_inductor_only_the_first_norm()
 
 
 @pytest.mark.slow
+def test_cuda_output_under_autocast_mixes_fp32_and_bf16_sums():
+    model = Opaque(writes=4, block=3, width=32, fanout=1)
+    output, run = through_cuda_output(model, "two_phase")
+    assert max(errors(torch.autocast("cpu")(run), model, torch.randn(7, 32)).values()) < 0.02
+    assert output.launches(1).count("attnres_read_backward") == 4
+
+
+@pytest.mark.slow
 @torch.no_grad()
 def test_cuda_output_for_decoding_is_one_kernel_a_write():
     model, x = Opaque(writes=4, block=2, width=32, fanout=1), torch.randn(1, 1, 32)
