@@ -78,6 +78,9 @@ def read_forward(
     # A loop takes all batches but the last. It selects among their pointers, which must have one type.
     looped = len(batches) > 2 and len({source.dtype for source in sources[: batches[-1][0]]}) == 1
     settings = spec._asdict() | dict(width=width, block=block, batches=batches, looped=looped)
+    # With so few programs, nothing hides the wait for a late load. In batches, early loads would spill.
+    few = run.expected(tokens) * warps <= run.processors * RESIDENT_WARPS
+    settings["loads_first"] = few and len(batches) == 1
     run.launch(Launch("read_forward", tokens, arguments, settings, warps))
     return summed, raw, normed, stats
 

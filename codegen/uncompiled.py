@@ -69,7 +69,7 @@ def _arguments(
 def _planned(
     width: int, dtypes: tuple[torch.dtype, ...], gained: bool, spec: ReadSpec, keep_stats: bool
 ) -> Launch:
-    """The launch for one token. Planning takes longer than launching, and more tokens only add programs."""
+    """The launch for one token. Planning takes longer than launching, and it serves any count of tokens."""
     launches: list[Launch] = []
     run = Runner(torch.device("meta"), launches.append)
     rows = [run.empty([width], dtype) for dtype in dtypes]

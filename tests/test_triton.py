@@ -187,6 +187,17 @@ def test_a_read_of_many_sources_spills_nothing(width, count):
     assert kernel.spilled == 0 and not re.search(r"ld\.global\S*\.b16", kernel.ptx)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("width", "count"), [(768, 1), (4096, 5), (4096, 8), (7168, 3)])
+def test_a_decoding_read_issues_all_its_loads_before_it_needs_one(width, count):
+    launches, row = [], torch.empty(16, width, dtype=BF16, device="meta")
+    run, spec = Runner(row.device, launches.append), ReadSpec(1e-6, 1.0, summed=BF16, normed=BF16)
+    vectors = [row[0]] * 3
+    read_plan.read_forward(run, [row] * count, [row, row], None, None, *vectors, None, False, *spec)
+    order = re.findall(r"\b(LDG|FMUL|FFMA|HFMA2\.BF16)", build(launches[0]).assembly)
+    assert set(order[: order.count("LDG")]) == {"LDG"}
+
+
 def test_interpreted_loop_over_near_sources_merges_a_far_mix():
     far, *sources = torch.randn(28, 3, 8)
     query, far_lse, spec = torch.randn(8), 3 * torch.randn(3), ReadSpec(1e-6, 1.0, raw=FP32)

@@ -107,6 +107,11 @@ class Build:
     spilled: int
     shared: int
     ptx: str
+    cubin: bytes
+
+    @property
+    def assembly(self):
+        return _inspect(self.cubin, triton.knobs.nvidia.nvdisasm)
 
 
 def build(launch):
@@ -118,13 +123,16 @@ def build(launch):
         launch.kernel, dict(zip(launch.arguments, kinds, strict=True)), {}, aligned
     )
     kernel = triton.compile(source, H100, dict(num_warps=launch.warps, num_stages=launch.stages))
-    with tempfile.NamedTemporaryFile() as file:
-        file.write(kernel.asm["cubin"])
-        file.flush()
-        tool = triton.knobs.nvidia.cuobjdump.path
-        usage = subprocess.check_output([tool, "--dump-resource-usage", file.name], text=True)
+    usage = _inspect(kernel.asm["cubin"], triton.knobs.nvidia.cuobjdump, "--dump-resource-usage")
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    return Build(registers, stack, kernel.metadata.shared, kernel.asm["ptx"])
+    return Build(registers, stack, kernel.metadata.shared, kernel.asm["ptx"], kernel.asm["cubin"])
+
+
+def _inspect(cubin, tool, *flags):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(cubin)
+        file.flush()
+        return subprocess.check_output([tool.path, *flags, file.name], text=True)
 
 
 @contextlib.contextmanager
