@@ -22,7 +22,7 @@ from attnres_fx.codegen.launch import (
 from attnres_fx.codegen.precision import wide_dtype
 
 MOST_NEAR = 32  # sources that a schedule gives one read kernel
-RESIDENT_WARPS = 16  # on each processor, in the persistent backward kernel
+RESIDENT_WARPS = 16  # that a processor runs at once, at 128 registers a thread
 PREFETCH_BYTES = 96 * 1024  # shared memory that those warps may fill with rows of later tokens
 
 
